@@ -1,7 +1,7 @@
 """How fast exact CP-Δ is over two `lstm-4m` models, against the plain softmax-and-minimum version.
 
-Both give every token's log-probability and k for the same sentences, on as many threads. The plain
-version works in float32 on padded batches, and gets whichever batch size suits it best.
+Both give every token's log-probability and k, on as many threads. The plain version works in
+float32 with PyTorch's own LSTM, and gets whichever batch size suits it best.
 """
 
 import argparse
@@ -17,62 +17,110 @@ from fl_naf.models import PRESETS, CachedLSTM, WordLSTM
 
 WORDS = PRESETS["lstm-4m"].words
 START = WORDS + 2
+LONGEST = 20
 
 
 def sentences(count):
     """Zipf words, in sentences of lognormal length (median 14) from 2 to 20."""
     random = np.random.default_rng(0)
-    lengths = np.clip(random.lognormal(np.log(14), 0.5, count).round(), 2, 20).astype(int)
+    lengths = np.clip(random.lognormal(np.log(14), 0.5, count).round(), 2, LONGEST).astype(int)
     weights = 1 / np.arange(1, WORDS + 1)
     return [(1 + random.choice(WORDS, n, p=weights / weights.sum())).tolist() for n in lengths]
 
 
 @torch.no_grad()
-def plain(models, texts, batch):
-    rows = torch.tensor([[START, *text, *[0] * (20 - len(text))] for text in texts])
-    log_probs, ks = [], []
-    for part in rows.split(batch):
-        lowest = torch.minimum(*(model(part[:, :-1]).softmax(-1) for model in models))
-        mass, targets = lowest.sum(-1), part[:, 1:]
-        chosen = (lowest / mass[..., None]).gather(-1, targets[..., None])[..., 0]
-        log_probs.append(chosen.log()[targets != 0])
-        ks.append(-mass.log()[targets != 0])
-    return torch.cat(log_probs), torch.cat(ks)
+def plain_score(models, texts, batch):
+    """Each token, its log-probability and its k."""
+    tokens, log_probs, ks = [], [], []
+    for first in range(0, len(texts), batch):
+        some = [torch.tensor([START, *text]) for text in texts[first : first + batch]]
+        part = torch.nn.utils.rnn.pad_sequence(some, batch_first=True, padding_value=-1)
+        inputs, targets = part[:, :-1].clamp(min=0), part[:, 1:]
+        lowest = torch.minimum(*(model(inputs).softmax(-1) for model in models))
+        mass, real = lowest.sum(-1), targets >= 0
+        chosen = lowest.gather(-1, targets.clamp(min=0)[..., None])[..., 0] / mass
+        tokens.append(targets[real])
+        log_probs.append(chosen.log()[real])
+        ks.append(-mass.log()[real])
+    return torch.cat(tokens), torch.cat(log_probs), torch.cat(ks)
 
 
-def tuned(models, texts):
-    decoder = Decoder({f"safe-{j}": CachedLSTM(model) for j, model in enumerate(models, 1)})
-    paths = decoder.score([[START]] * len(texts), texts)
-    return paths.log_probs[paths.tokens >= 0], paths.k_max[paths.tokens >= 0]
+@torch.no_grad()
+def plain_sample(models, count, batch):
+    """The same for `count` texts that it draws, from cached states."""
+    texts = []
+    for starts in torch.full((count, 1), START).split(batch):
+        tokens, states, steps = starts, [None] * len(models), []
+        for _ in range(LONGEST):
+            probs = []
+            for number, model in enumerate(models):
+                hidden, states[number] = model.lstm(model.embedding(tokens), states[number])
+                probs.append(model.output(model.projection(hidden[:, 0])).softmax(-1))
+            lowest = torch.minimum(*probs)
+            mass, tokens = lowest.sum(-1, keepdim=True), torch.multinomial(lowest, 1)
+            steps.append((tokens, (lowest.gather(-1, tokens) / mass).log(), -mass.log()))
+        texts.append([torch.cat(column, dim=1).flatten() for column in zip(*steps, strict=True)])
+    return tuple(torch.cat(column) for column in zip(*texts, strict=True))
+
+
+def decoder(models):
+    return Decoder({f"safe-{j}": CachedLSTM(model) for j, model in enumerate(models, 1)})
+
+
+def columns(paths):
+    return tuple(part[paths.tokens >= 0] for part in (paths.tokens, paths.log_probs, paths.k_max))
+
+
+def score(models, texts):
+    return columns(decoder(models).score([[START]] * len(texts), texts))
+
+
+def sample(models, count):
+    return columns(decoder(models).sample([[START]] * count, LONGEST))
+
+
+def race(title, arms, repeats, expected):
+    """Time `arms` in turn, so that drift falls on all alike, and check each one's answer."""
+    rates = {name: [] for name in arms}
+    for repeat in range(repeats + 1):
+        for name, arm in arms.items():
+            started = time.perf_counter()
+            answer = arm()
+            if repeat:
+                rates[name].append(len(answer[0]) / (time.perf_counter() - started))
+            else:
+                torch.testing.assert_close(
+                    answer, expected(answer[0]), atol=1e-4, rtol=0, check_dtype=False
+                )
+    medians = {name: statistics.median(found) for name, found in rates.items()}
+    print(f"{title} {len(answer[0]):,} tokens. Tokens a second: median (range) of {repeats} runs")
+    for name, found in rates.items():
+        print(f"{name:18}{medians[name]:8,.0f} ({min(found):,.0f} to {max(found):,.0f})")
+    ratio = medians.pop("fl_naf") / max(medians.values())
+    print(f"fl_naf is {ratio:.2f} times as fast as the best plain version.\n", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sentences", type=int, default=1024)
+    parser.add_argument("--sentences", type=int, default=1024, help="half as many are sampled")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     models, texts = [WordLSTM("lstm-4m", seed) for seed in (1, 2)], sentences(options.sentences)
-    tokens = sum(map(len, texts))
-    arms = {f"plain, batch {size}": partial(plain, batch=size) for size in (4, 8, 16, 64)}
-    arms["fl_naf"] = tuned
 
-    rates, answers = {name: [] for name in arms}, {}
-    for _ in range(options.repeats + 1):  # Interleaved, so that drift falls on all alike.
-        for name, arm in arms.items():
-            started = time.perf_counter()
-            answers[name] = arm(models, texts)
-            rates[name].append(tokens / (time.perf_counter() - started))
-    for answer in answers.values():
-        torch.testing.assert_close(answer, answers["fl_naf"], atol=1e-4, rtol=0, check_dtype=False)
+    arms = {f"plain, batch {n}": partial(plain_score, models, texts, n) for n in (4, 8, 16, 32)}
+    arms["fl_naf"] = partial(score, models, texts)
+    truth = plain_score(models, texts, 16)
+    race("Scoring", arms, options.repeats, lambda _: truth)
 
-    medians = {name: statistics.median(found[1:]) for name, found in rates.items()}
-    print(f"Tokens a second, on {tokens:,} tokens: median (range) of {options.repeats} runs")
-    for name, found in rates.items():
-        print(f"{name:18}{medians[name]:8,.0f} ({min(found[1:]):,.0f} to {max(found[1:]):,.0f})")
-    ours = medians.pop("fl_naf")
-    print(f"fl_naf is {ours / max(medians.values()):.2f} times as fast as the best plain version.")
+    def rescored(tokens):
+        return plain_score(models, tokens.view(-1, LONGEST).tolist(), 16)
+
+    count = max(1, len(texts) // 2)
+    arms = {f"plain, batch {n}": partial(plain_sample, models, count, n) for n in (128, 256, 512)}
+    arms["fl_naf"] = partial(sample, models, count)
+    race("Sampling", arms, options.repeats, rescored)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from fl_naf.clients.local import usable_device
 from fl_naf.comparison.evaluation_baselines import baseline_scores
@@ -28,6 +26,7 @@ from fl_naf.comparison.evaluation_tokens import (
 )
 from fl_naf.errors import InputError
 from fl_naf.files import read_json, write_json
+from fl_naf.models.threads import batch_pool
 from fl_naf.progress import Task, task
 from fl_naf.runs import Run
 from fl_naf.units import shard_of
@@ -36,7 +35,6 @@ __all__ = ["evaluate", "score"]
 
 FORMAT = 1
 _BASELINE_UNITS = 20_000
-_MOST_THREADS = 8
 # Scoring all the decoders takes about as long as scoring this many plain models.
 _ENSEMBLE_WORK = 12
 
@@ -125,7 +123,7 @@ def _score_all(
     decoders: dict[str, dict[str, Any]] = {model.name: {"method": model.method} for model in alone}
     scores: dict[str, Scores] = {key: {} for key in samples}
     work = sum(map(len, samples.values())) * (len(alone) + _ENSEMBLE_WORK * bool(together))
-    with task("Evaluating", work) as progress, _threads(device) as pool:
+    with task("Evaluating", work) as progress, batch_pool(device) as pool:
 
         def over(tokens: Tokens, scorer: Callable[[Batch], Any], weight: int) -> np.ndarray:
             parts = []
@@ -154,23 +152,6 @@ def _score_all(
             zip(("cp-delta-max", "cp-delta-kl"), pool.map(costs, ("max", "kl")), strict=True)
         )
     return decoders | ensemble.decoders(), scores, generated
-
-
-@contextmanager
-def _threads(device: str) -> Iterator[ThreadPoolExecutor]:
-    """A pool that runs one batch on each of torch's threads.
-
-    Splitting each small operation among the threads instead is several times slower on a busy
-    machine.
-    """
-    threads = torch.get_num_threads()
-    workers = min(threads, _MOST_THREADS) if torch.device(device).type == "cpu" else 1
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
 
 
 def _describe(tokens: Tokens, scores: Scores) -> dict[str, Any]:

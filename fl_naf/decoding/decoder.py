@@ -1,25 +1,22 @@
 """A decoding method bound to its models."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fl_naf.decoding import rejection
+from fl_naf.decoding import batches, rejection
+from fl_naf.decoding.batches import Tokens
 from fl_naf.decoding.combine import clean_subsets
 from fl_naf.decoding.generation import Generation, generations
 from fl_naf.decoding.method import Method
 from fl_naf.decoding.paths import NO_TOKEN, Paths, Walk
 from fl_naf.errors import InputError, check_count
 from fl_naf.models import NextTokenModel
-from fl_naf.models.products import row_step
-from fl_naf.progress import task
 
-Tokens = Sequence[Sequence[int]]
-_LOGITS_PER_BATCH = 1 << 21
 _KL_TRIALS = 100
 
 
@@ -182,7 +179,6 @@ class Decoder:
                 "method, or generate with trials to bound its k."
             )
 
-    @torch.no_grad()
     def _walk(
         self,
         prompts: Tokens,
@@ -195,44 +191,14 @@ class Decoder:
     ) -> Paths:
         self.check(prompts, length)
         paths = Paths.blank(len(prompts), length, len(self.against), with_kl)
-        by_length = defaultdict(list)
-        # Texts that end together share a batch, which then stays full.
-        order = (
-            range(len(prompts))
-            if forced is None
-            else (forced < 0).sum(1).argsort(stable=True).tolist()
-        )
-        for number in order:
-            by_length[len(prompts[number])].append(number)
-        size = max(1, _LOGITS_PER_BATCH // self.vocabulary_size)
-        size -= size % row_step(size)
-        batches = [rows for same in by_length.values() for rows in torch.tensor(same).split(size)]
-        distinct = {id(model): model for model in self.models}
-        with task("Decoding", len(prompts) * length) as progress:
-            for rows in batches:
-                tokens = torch.from_numpy(
-                    np.array([prompts[row] for row in rows.tolist()], np.int64)
-                )
-                cursors = {key: model.start(tokens) for key, model in distinct.items()}
-                walk = Walk(
-                    self.method,
-                    paths,
-                    rows,
-                    ends=self.ends,
-                    random=random,
-                    forced=forced,
-                    sources=sources,
-                )
-                while True:
-                    logits = {key: cursor.logits for key, cursor in cursors.items()}
-                    tokens, going = walk.step([logits[id(model)] for model in self.models])
-                    del logits  # So that the next ones take their memory, not fresh pages.
-                    progress.advance(len(going) + int((~going).sum()) * (length - walk.position))
-                    if not going.any():
-                        break
-                    kept = None if going.all() else going.nonzero()[:, 0]
-                    for cursor in cursors.values():
-                        cursor.advance(tokens[going], kept)
+        if not len(prompts):
+            return paths
+        split = batches.split(prompts, forced, self.vocabulary_size)
+        # With a generator for each batch, a seed gives the same draws on any number of threads.
+        randoms = [random, *random.spawn(len(split) - 1)] if random else [None] * len(split)
+        walk = partial(Walk, self.method, paths, ends=self.ends, forced=forced, sources=sources)
+        walks = [walk(rows, random=own) for rows, own in zip(split, randoms, strict=True)]
+        batches.finish(walks, self.models, prompts, length)
         return paths
 
 

@@ -133,7 +133,7 @@ def _drawing(
     def process(input_ids: Tensor, scores: Tensor) -> Tensor:
         chosen, rows = torch.full((len(scores),), filler), walk.rows
         if len(rows):
-            tokens, _ = walk.step([part[rows] for part in logits_of(input_ids, scores)])
+            tokens, _ = walk.step(logits_of(input_ids, scores), rows)
             chosen[rows] = tokens.masked_fill(tokens == NO_TOKEN, filler)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None].to(scores.device), 0)
 

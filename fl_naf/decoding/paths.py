@@ -8,14 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_naf.decoding.distribution import ROUNDING, exp, log_ratio
+from fl_naf.decoding.cp_delta_step import cp_delta_step
+from fl_naf.decoding.distribution import ROUNDING, VALUES_PER_CHUNK, exp, log_ratio
 from fl_naf.decoding.method import Method
-from fl_naf.decoding.scoring import score_cp_delta
 from fl_naf.decoding.step import next_token
 
 NO_TOKEN = -1
-# On a CPU, rows are combined a few at a time, so that they stay in its cache.
-_VALUES_PER_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +95,18 @@ class Walk:
         self._length = length or paths.tokens.shape[1]
         self._spent = torch.zeros(paths.safe_log_probs.shape[2], len(rows), dtype=torch.float64)
 
-    def step(self, logits: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Add a token to each unfinished row. Returns the tokens, and which rows go on."""
-        found = self._scored_quickly(logits) or self._in_chunks(logits)
+    def step(self, logits: Sequence[Tensor], prefix_of: Tensor) -> tuple[Tensor, Tensor]:
+        """Add a token to each unfinished row. Returns the tokens, and which rows go on.
+
+        `prefix_of` says, for each unfinished row, which row of `logits` is its own.
+        """
+        if self._forced is not None:
+            picks = self._forced[self.rows, self.position]
+        else:
+            assert self._random is not None
+            picks = torch.from_numpy(self._random.random(len(self.rows)))
+        given = (logits, prefix_of, picks)
+        found = self._quickly(*given) or self._in_chunks(*given)
         tokens, own, safe, k_max, kl = (part.cpu() for part in found)
 
         paths, emitted = self.paths, tokens != NO_TOKEN
@@ -123,25 +130,27 @@ class Walk:
         self.rows, self._spent = self.rows[going], self._spent[:, going]
         return tokens, going
 
-    def _scored_quickly(self, logits: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
-        if self._forced is None or self.paths.kl is not None or self._method != Method():
+    def _quickly(
+        self, logits: Sequence[Tensor], prefix_of: Tensor, picks: Tensor
+    ) -> tuple[Tensor, ...] | None:
+        on_cpu = all(part.is_cpu and part.shape == logits[0].shape for part in logits)
+        if not on_cpu or self._method != Method():
             return None
-        if not all(part.is_cpu and part.shape == logits[0].shape for part in logits):
-            return None
-        tokens = self._forced[self.rows, self.position]
-        if (found := score_cp_delta(logits, tokens)) is None:
-            return None
-        safe, k_max = found
-        return tokens, safe.amin(1) + k_max, safe, k_max, torch.full_like(safe, math.nan)
+        return cp_delta_step(logits, prefix_of, picks, with_kl=self.paths.kl is not None)
 
-    def _in_chunks(self, logits: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def _in_chunks(
+        self, logits: Sequence[Tensor], prefix_of: Tensor, picks: Tensor
+    ) -> tuple[Tensor, ...]:
         values = len(logits) * logits[0].shape[1]
-        size = max(1, _VALUES_PER_CHUNK // values) if logits[0].is_cpu else len(self.rows)
+        size = max(1, VALUES_PER_CHUNK // values) if logits[0].is_cpu else len(self.rows)
         chunks = [slice(first, first + size) for first in range(0, len(self.rows), size)]
-        found = [self._chunk([part[chunk] for part in logits], chunk) for chunk in chunks]
+        found = [
+            self._chunk([part[prefix_of[chunk]] for part in logits], picks[chunk], chunk)
+            for chunk in chunks
+        ]
         return tuple(torch.cat(parts) for parts in zip(*found, strict=True))
 
-    def _chunk(self, logits: list[Tensor], chunk: slice) -> tuple[Tensor, ...]:
+    def _chunk(self, logits: list[Tensor], picks: Tensor, chunk: slice) -> tuple[Tensor, ...]:
         rows, device = self.rows[chunk], logits[0].device
         result = next_token(
             self._method,
@@ -151,11 +160,7 @@ class Walk:
             spent=self._spent[:, chunk].to(device),
             sources=None if self._sources is None else self._sources[rows].to(device),
         )
-        if self._forced is not None:
-            tokens = self._forced[rows, self.position].to(device)
-        else:
-            assert self._random is not None
-            tokens = draw(result.log_probs, torch.from_numpy(self._random.random(len(rows))))
+        tokens = draw(result.log_probs, picks) if self._forced is None else picks.to(device)
         chosen = (torch.arange(len(rows), device=device), tokens)
         safe = result.safe_log_probs[:, chosen[0], tokens].T
         needs_kl = self.paths.kl is not None or self._method.k_kl is not None

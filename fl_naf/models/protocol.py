@@ -14,7 +14,10 @@ class Cursor(Protocol):
         """``[batch, vocabulary]``: the next token's logits or log-probabilities."""
 
     def advance(self, tokens: Tensor, rows: Tensor | None = None) -> None:
-        """Append one of `tokens` to each text, after keeping only `rows` if they are given."""
+        """Append one of `tokens` to each text, after keeping only `rows` if they are given.
+
+        `rows` holds indices. One may come several times, where texts that were alike part ways.
+        """
 
 
 class NextTokenModel(Protocol):

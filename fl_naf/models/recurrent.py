@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fl_naf.models.lstm import WordLSTM
-from fl_naf.models.products import linear
+from fl_naf.models.products import FrozenLinear
 
 
 class CachedLSTM:
@@ -18,12 +18,13 @@ class CachedLSTM:
         self.vocabulary = vocabulary
         weights = module.state_dict()
         self.embedding = weights["embedding.weight"].clone()
-        weight = torch.cat([weights["lstm.weight_ih_l0"], weights["lstm.weight_hh_l0"]], dim=1)
-        self.gates = weight, weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
-        for part in self.gates:  # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four.
-            part.chunk(4)[2].mul_(2)
+        bias = weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
+        scale = torch.ones_like(bias)
+        scale.chunk(4)[2].fill_(2)  # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four.
+        self.from_token = weights["lstm.weight_ih_l0"].T * scale
+        self.from_hidden = FrozenLinear(weights["lstm.weight_hh_l0"] * scale[:, None], bias * scale)
         self.projection, self.output = (
-            (_by_column(weights[f"{layer}.weight"]), weights[f"{layer}.bias"].clone())
+            FrozenLinear(weights[f"{layer}.weight"], weights[f"{layer}.bias"])
             for layer in ("projection", "output")
         )
 
@@ -40,26 +41,27 @@ class CachedLSTM:
 class _State:
     def __init__(self, model: CachedLSTM, batch: int) -> None:
         self._model = model
-        self._hidden = self._cell = model.embedding.new_zeros(batch, model.projection[0].shape[1])
+        size = model.projection.weight.shape[1]
+        self._hidden = self._cell = model.embedding.new_zeros(batch, size)
 
     @property
     def logits(self) -> Tensor:
-        return linear(linear(self._hidden, *self._model.projection), *self._model.output)
+        return self._model.output(self._model.projection(self._hidden))
 
     def keep(self, rows: Tensor) -> None:
         rows = rows.to(self._hidden.device)
         self._hidden, self._cell = self._hidden[rows], self._cell[rows]
 
     def advance(self, tokens: Tensor, rows: Tensor | None = None) -> None:
-        if rows is not None:
-            self.keep(rows)
-        embedded = self._model.embedding[tokens.to(self._hidden.device)]
-        gates = linear(torch.cat([embedded, self._hidden], dim=1), *self._model.gates)
+        model, device = self._model, self._hidden.device
+        if rows is None:
+            gates, cell = model.from_hidden(self._hidden), self._cell
+        else:  # Texts that part ways here still share the largest product.
+            rows = rows.to(device)
+            distinct, own = rows.unique_consecutive(return_inverse=True)
+            gates, cell = model.from_hidden(self._hidden[distinct]), self._cell[rows]
+            gates = gates if len(distinct) == len(rows) else gates[own]
+        gates.addmm_(model.embedding[tokens.to(device)], model.from_token)
         admit, forget, candidate, show = gates.sigmoid_().chunk(4, dim=1)
-        self._cell = (forget * self._cell).addcmul_(admit, candidate, value=2).sub_(admit)
+        self._cell = (forget * cell).addcmul_(admit, candidate, value=2).sub_(admit)
         self._hidden = (self._cell * 2).sigmoid_().mul_(2).sub_(1).mul_(show)
-
-
-def _by_column(weight: Tensor) -> Tensor:
-    """A copy in the layout that oneDNN multiplies fastest by small batches."""
-    return weight.T.clone(memory_format=torch.contiguous_format).T

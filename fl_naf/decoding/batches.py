@@ -1,0 +1,74 @@
+"""Sort texts into batches, and take each batch to its end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from threading import Event
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_naf.decoding.paths import Walk
+from fl_naf.decoding.prefixes import Prefixes
+from fl_naf.models import CachedLSTM, NextTokenModel
+from fl_naf.models.products import rows_within
+from fl_naf.models.threads import batch_pool
+from fl_naf.progress import task
+
+Tokens = Sequence[Sequence[int]]
+# 256 texts of `lstm-4m`, by which its matrix products are at full speed.
+_LOGITS_PER_BATCH = 2_600_000
+
+
+def split(prompts: Tokens, forced: Tensor | None, vocabulary_size: int) -> list[Tensor]:
+    """The numbers of the `prompts` in each batch. A batch's prompts have one length."""
+    order: Sequence[int] = range(len(prompts))
+    if forced is not None:  # Texts that end together share a batch, which then stays full.
+        order = (forced < 0).sum(1).argsort(stable=True).tolist()
+    by_length = defaultdict(list)
+    for number in order:
+        by_length[len(prompts[number])].append(number)
+    most = rows_within(_LOGITS_PER_BATCH, vocabulary_size)
+    return [rows for same in by_length.values() for rows in torch.tensor(same).split(most)]
+
+
+def finish(
+    walks: Sequence[Walk], models: Sequence[NextTokenModel], prompts: Tokens, length: int
+) -> None:
+    """Take every walk to its end, at most `length` tokens on."""
+    _keep_freed_pages()
+    stopped = Event()
+
+    @torch.no_grad()
+    def finish_one(walk: Walk) -> None:
+        tokens = np.array([prompts[row] for row in walk.rows.tolist()], np.int64)
+        texts = Prefixes(models, torch.from_numpy(tokens))
+        while not stopped.is_set():
+            chosen, going = walk.step(texts.logits(), texts.prefix_of)
+            progress.advance(len(going) + int((~going).sum()) * (length - walk.position))
+            if not going.any():
+                return
+            texts.advance(chosen, going)
+
+    # No other kind of model is known to be safe in several threads at once.
+    lstms = all(type(model) is CachedLSTM and model.embedding.is_cpu for model in models)
+    with task("Decoding", len(prompts) * length) as progress:
+        if lstms and len(walks) > 1 and torch.get_num_threads() > 1:
+            with batch_pool() as pool:
+                try:
+                    list(pool.map(finish_one, walks))
+                finally:  # After an error or Ctrl-C, the other threads stop at their next token.
+                    stopped.set()
+        else:
+            for walk in walks:
+                finish_one(walk)
+
+
+@cache
+def _keep_freed_pages() -> None:
+    """Have each step's logits reuse the last one's memory: fresh pages halve their product's speed.
+
+    glibc keeps free memory up to twice the largest block, under 32 MiB, that it has seen freed.
+    """
+    np.empty(31 << 20, np.uint8)
