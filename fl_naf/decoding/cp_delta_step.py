@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fl_naf.decoding.distribution import VALUES_PER_CHUNK
-
+# Rows are taken a few at a time, in buffers that stay in the processor's cache.
+_VALUES_PER_CHUNK = 1 << 19
 # While the logarithm of every sum is within this, nothing that matters overflows or underflows.
 _LOG_RANGE = 200
 _LOG_2 = math.log(2)
@@ -33,7 +33,7 @@ def cp_delta_step(
         ``[texts]``: integers are the tokens, and floats are uniform numbers to draw them by.
     """
     prefixes, size = logits[0].shape
-    rows = min(prefixes, max(1, VALUES_PER_CHUNK // (len(logits) * size)))
+    rows = min(prefixes, max(1, _VALUES_PER_CHUNK // (len(logits) * size)))
     weights = logits[0].new_empty((len(logits), rows, size), dtype=torch.float64)
     logs = torch.empty_like(weights) if with_kl else weights
     totals, shared = weights.new_empty(len(logits), prefixes, 1), weights.new_empty(prefixes)

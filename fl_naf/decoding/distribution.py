@@ -13,8 +13,6 @@ from fl_naf.errors import InputError
 _LOG_ZERO = -1e300
 # A float64 sum of probabilities this close to 1 is taken to be 1.
 ROUNDING = 1e-12
-# On a CPU, rows are combined a few at a time, so that they stay in its cache.
-VALUES_PER_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from fl_naf.decoding.cp_delta_step import cp_delta_step
-from fl_naf.decoding.distribution import ROUNDING, VALUES_PER_CHUNK, exp, log_ratio
+from fl_naf.decoding.distribution import ROUNDING, exp, log_ratio
 from fl_naf.decoding.method import Method
 from fl_naf.decoding.step import next_token
 
 NO_TOKEN = -1
+# On a CPU, rows are combined a few at a time, so that they stay in its cache.
+_VALUES_PER_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +144,7 @@ class Walk:
         self, logits: Sequence[Tensor], prefix_of: Tensor, picks: Tensor
     ) -> tuple[Tensor, ...]:
         values = len(logits) * logits[0].shape[1]
-        size = max(1, VALUES_PER_CHUNK // values) if logits[0].is_cpu else len(self.rows)
+        size = max(1, _VALUES_PER_CHUNK // values) if logits[0].is_cpu else len(self.rows)
         chunks = [slice(first, first + size) for first in range(0, len(self.rows), size)]
         found = [
             self._chunk([part[prefix_of[chunk]] for part in logits], picks[chunk], chunk)

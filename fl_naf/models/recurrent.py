@@ -4,9 +4,13 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fl_naf.models.lstm import WordLSTM
 from fl_naf.models.products import FrozenLinear
+
+# With fewer states than this for each text that continues one, two products beat one.
+_BRANCHING = 0.8
 
 
 class CachedLSTM:
@@ -21,8 +25,8 @@ class CachedLSTM:
         bias = weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
         scale = torch.ones_like(bias)
         scale.chunk(4)[2].fill_(2)  # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four.
-        self.from_token = weights["lstm.weight_ih_l0"].T * scale
-        self.from_hidden = FrozenLinear(weights["lstm.weight_hh_l0"] * scale[:, None], bias * scale)
+        weight = torch.cat([weights["lstm.weight_ih_l0"], weights["lstm.weight_hh_l0"]], dim=1)
+        self.gates = FrozenLinear(weight.mul_(scale[:, None]), bias * scale)
         self.projection, self.output = (
             FrozenLinear(weights[f"{layer}.weight"], weights[f"{layer}.bias"])
             for layer in ("projection", "output")
@@ -50,18 +54,24 @@ class _State:
 
     def keep(self, rows: Tensor) -> None:
         rows = rows.to(self._hidden.device)
-        self._hidden, self._cell = self._hidden[rows], self._cell[rows]
+        self._hidden = self._hidden.index_select(0, rows)
+        self._cell = self._cell.index_select(0, rows)
 
     def advance(self, tokens: Tensor, rows: Tensor | None = None) -> None:
-        model, device = self._model, self._hidden.device
-        if rows is None:
-            gates, cell = model.from_hidden(self._hidden), self._cell
-        else:  # Texts that part ways here still share the largest product.
-            rows = rows.to(device)
-            distinct, own = rows.unique_consecutive(return_inverse=True)
-            gates, cell = model.from_hidden(self._hidden[distinct]), self._cell[rows]
-            gates = gates if len(distinct) == len(rows) else gates[own]
-        gates.addmm_(model.embedding[tokens.to(device)], model.from_token)
+        embedded = self._model.embedding.index_select(0, tokens.to(self._hidden.device))
+        parents = self._hidden
+        if rows is not None:
+            self.keep(rows)
+        if rows is not None and len(parents) < _BRANCHING * len(rows):
+            gates = self._branching_gates(embedded, parents, rows.to(parents.device))
+        else:
+            gates = self._model.gates(torch.cat([embedded, self._hidden], dim=1))
         admit, forget, candidate, show = gates.sigmoid_().chunk(4, dim=1)
-        self._cell = (forget * cell).addcmul_(admit, candidate, value=2).sub_(admit)
+        self._cell = (forget * self._cell).addcmul_(admit, candidate, value=2).sub_(admit)
         self._hidden = (self._cell * 2).sigmoid_().mul_(2).sub_(1).mul_(show)
+
+    def _branching_gates(self, embedded: Tensor, parents: Tensor, rows: Tensor) -> Tensor:
+        """Texts that part ways here still share the larger part of the product."""
+        gates, width = self._model.gates, embedded.shape[1]
+        shared = gates(functional.pad(parents, (width, 0))).index_select(0, rows)
+        return shared.addmm_(embedded, gates.weight[:, :width].T)
