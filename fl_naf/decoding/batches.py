@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import as_completed
 from functools import cache
 from threading import Event
 
@@ -57,7 +58,8 @@ def finish(
         if lstms and len(walks) > 1 and torch.get_num_threads() > 1:
             with batch_pool() as pool:
                 try:
-                    list(pool.map(finish_one, walks))
+                    for done in as_completed([pool.submit(finish_one, walk) for walk in walks]):
+                        done.result()
                 finally:  # After an error or Ctrl-C, the other threads stop at their next token.
                     stopped.set()
         else:

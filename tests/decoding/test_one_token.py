@@ -166,6 +166,37 @@ def test_quick_scoring_is_the_same_as_log_space(shift, scale):
     torch.testing.assert_close(paths.log_probs[:, 0], expected.log_probs.diag(), atol=1e-11, rtol=0)
 
 
+@pytest.mark.parametrize("zeros", [0, 2])
+@pytest.mark.parametrize(("shift", "scale"), [(0, 3), (-150, 3), (900, 3), (-900, 3), (0, 3000)])
+def test_quick_sampling_is_the_same_as_scipy(shift, scale, zeros):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(3, 90, 5000, generator=generator) * scale + shift
+    logits[0, :, :zeros] = -math.inf
+    models = {
+        f"q{j}": SimpleNamespace(
+            vocabulary=0,
+            context=None,
+            start=lambda prompts, own=own: SimpleNamespace(logits=own[prompts[:, 0]]),
+        )
+        for j, own in enumerate(logits)
+    }
+    rows = np.random.default_rng(1).integers(90, size=200)
+    paths = Decoder(models).sample(rows[:, None].tolist(), 1, seed=7)
+
+    safe = special.log_softmax(logits.double().numpy(), axis=-1)[:, rows]
+    own = special.log_softmax(safe.min(axis=0), axis=-1)
+    tokens = (np.exp(own).cumsum(-1) <= np.random.default_rng(7).random((200, 1))).sum(-1)
+    kl = (np.exp(own)[:, zeros:] * (own[:, zeros:] - safe[..., zeros:])).sum(-1)
+    assert paths.tokens[:, 0].tolist() == tokens.tolist()
+    for found, expected in (
+        (paths.k_max, -special.logsumexp(safe.min(axis=0), axis=-1)),
+        (paths.log_probs, own[range(200), tokens]),
+        (paths.safe_log_probs, safe[:, range(200), tokens].T),
+        (paths.kl, kl.T),
+    ):
+        np.testing.assert_allclose(found[:, 0], expected, atol=1e-11, rtol=1e-12)
+
+
 def test_an_undefined_row_leaves_the_others_alone():
     result = cp_delta(logs([[[1, 0], [0.9, 0.1]], [[0, 1], [0.4, 0.6]]]))
     assert result.k_max.tolist() == [math.inf, close(math.log(2))]

@@ -37,7 +37,11 @@ def test_the_cache_gives_the_full_forward_pass(family):
     cursor.advance(tokens[:, 4])
     cursor.advance(tokens[rows, 5], rows)
     torch.testing.assert_close(cursor.logits, expected[rows, 5], atol=1e-4, rtol=0)
+    branches = torch.tensor([3, 0, 3, 3, 1, 0, 1, 3])
+    cursor.advance(tokens[:8, 6], branches)
+    branched = torch.cat([tokens[rows[branches], :6], tokens[:8, 6:]], dim=1)
     assert all(part.training for part in module.modules())
+    torch.testing.assert_close(cursor.logits, module.eval()(branched)[:, -1], atol=1e-4, rtol=0)
 
 
 def test_scoring_ragged_texts_gives_the_models_loss(family):
@@ -112,3 +116,14 @@ def test_fast_products_match_pytorch_with_gradients(transposed):
     with products.FastProducts():
         found = results()
     torch.testing.assert_close(found, results(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 71, 256, 301])
+def test_a_frozen_layer_keeps_the_weights_that_it_was_given(rows):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (rows, 150), (210, 150), (210,)
+    inputs, weight, bias = (torch.randn(shape, generator=generator) for shape in shapes)
+    expected, layer = functional.linear(inputs, weight, bias), products.FrozenLinear(weight, bias)
+    weight.zero_()
+    bias.zero_()
+    torch.testing.assert_close(layer(inputs), expected, atol=1e-4, rtol=0)
