@@ -41,6 +41,7 @@ def finish(
     _keep_freed_pages()
     stopped = Event()
 
+    @torch.inference_mode(torch.is_inference_mode_enabled())  # Each thread has its own mode.
     @torch.no_grad()
     def finish_one(walk: Walk) -> None:
         tokens = np.array([prompts[row] for row in walk.rows.tolist()], np.int64)

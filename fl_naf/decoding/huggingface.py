@@ -19,7 +19,8 @@ from fl_naf.decoding.paths import NO_TOKEN, Paths, Walk
 from fl_naf.decoding.step import next_token
 from fl_naf.errors import InputError
 from fl_naf.models import CachedTransformer, NextTokenModel
-from fl_naf.models.huggingface import evaluating, import_transformers
+from fl_naf.models.huggingface import import_transformers
+from fl_naf.models.transformer import evaluating
 
 __all__ = ["ProtectedLogitsProcessor", "protected_generate"]
 _LogitsProcessor: Any = import_transformers().LogitsProcessor

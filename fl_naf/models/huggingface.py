@@ -1,12 +1,8 @@
-"""Hugging Face causal language models, for training and for decoding. Needs the extra `hf`."""
+"""Load and train Hugging Face causal language models. Needs the extra `hf`."""
 
-import hashlib
-import inspect
-import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from types import ModuleType
@@ -19,6 +15,7 @@ from torch import Tensor, nn
 from fl_naf.data import Corpus
 from fl_naf.errors import InputError, check_count
 from fl_naf.models.products import FastProducts
+from fl_naf.models.transformer import CachedTransformer, context_of
 
 PREFIX = "hf:"
 PAD = -100
@@ -48,7 +45,7 @@ class HuggingFaceFamily:
         config = self._load("AutoConfig")
         if not _is_causal(config):
             raise InputError(f"{self._source} is not a causal language model, such as GPT-2.")
-        self._row_tokens = min(tokens, _context(config) or tokens)
+        self._row_tokens = min(tokens, context_of(config) or tokens)
         self.words: int | None = None
         self.vocabulary_size: int = config.get_text_config().vocab_size
         self.pad, self.end = PAD, self.tokenizer.eos_token_id
@@ -162,75 +159,6 @@ def _restore_aliases(module: CausalLM, state: dict[str, Any], prefix: str, *_: A
     for alias, key in module._aliases.items():
         if prefix + key in state:
             state[prefix + alias] = state[prefix + key]
-
-
-class CachedTransformer:
-    """A Hugging Face causal language model as a `NextTokenModel`.
-
-    Parameters
-    ----------
-    model
-        The model, on any device and in any precision. It decodes with dropout off.
-    tokenizer
-        The tokeniser that it was trained with. Models whose tokenisers differ cannot be combined.
-    """
-
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.context = model, _context(model.config)
-        tokens = json.dumps(sorted(tokenizer.get_vocab().items()))
-        size = model.config.get_text_config().vocab_size
-        self.vocabulary = (size, hashlib.sha256(tokens.encode()).hexdigest())
-
-    def start(self, prompts: Tensor) -> "_Attention":
-        """Read `prompts`."""
-        return _Attention(self.model, prompts)
-
-
-class _Attention:
-    """The key-value cache of a batch. A model that returns none reads each text afresh."""
-
-    def __init__(self, model: Any, prompts: Tensor) -> None:
-        self._model, self._tokens, self._cache = model, prompts.to(model.device), None
-        self._read(self._tokens)
-
-    def advance(self, tokens: Tensor, rows: Tensor | None = None) -> None:
-        if rows is not None:
-            rows = rows.to(self._model.device)
-            self._tokens = self._tokens[rows]
-            if self._cache is not None:
-                self._cache.reorder_cache(rows)
-        self._tokens = torch.cat([self._tokens, tokens[:, None].to(self._model.device)], dim=1)
-        self._read(self._tokens if self._cache is None else self._tokens[:, -1:])
-
-    def _read(self, unread: Tensor) -> None:
-        accepted = inspect.signature(self._model.forward).parameters
-        cache_key = "cache" if "cache" in accepted else "past_key_values"  # Renamed within 5.x.
-        options: dict[str, Any] = {"attention_mask": torch.ones_like(self._tokens)}
-        if self._cache is not None:
-            options[cache_key] = self._cache
-        if "logits_to_keep" in accepted:
-            options["logits_to_keep"] = 1
-        with torch.no_grad(), evaluating(self._model), FastProducts():
-            output = self._model(input_ids=unread, use_cache=True, **options)
-        self.logits, self._cache = output.logits[:, -1], output.get(cache_key)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off for the block."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-def _context(config: Any) -> int | None:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return limit if isinstance(limit, int) and limit > 0 else None
 
 
 def _is_causal(config: Any) -> bool:

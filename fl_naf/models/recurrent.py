@@ -50,7 +50,8 @@ class _State:
 
     @property
     def logits(self) -> Tensor:
-        return self._model.output(self._model.projection(self._hidden))
+        with self._own_precision():
+            return self._model.output(self._model.projection(self._hidden))
 
     def keep(self, rows: Tensor) -> None:
         rows = rows.to(self._hidden.device)
@@ -62,10 +63,11 @@ class _State:
         parents = self._hidden
         if rows is not None:
             self.keep(rows)
-        if rows is not None and len(parents) < _BRANCHING * len(rows):
-            gates = self._branching_gates(embedded, parents, rows.to(parents.device))
-        else:
-            gates = self._model.gates(torch.cat([embedded, self._hidden], dim=1))
+        with self._own_precision():
+            if rows is not None and len(parents) < _BRANCHING * len(rows):
+                gates = self._branching_gates(embedded, parents, rows.to(parents.device))
+            else:
+                gates = self._model.gates(torch.cat([embedded, self._hidden], dim=1))
         admit, forget, candidate, show = gates.sigmoid_().chunk(4, dim=1)
         self._cell = (forget * self._cell).addcmul_(admit, candidate, value=2).sub_(admit)
         self._hidden = (self._cell * 2).sigmoid_().mul_(2).sub_(1).mul_(show)
@@ -75,3 +77,7 @@ class _State:
         gates, width = self._model.gates, embedded.shape[1]
         shared = gates(functional.pad(parents, (width, 0))).index_select(0, rows)
         return shared.addmm_(embedded, gates.weight[:, :width].T)
+
+    def _own_precision(self) -> torch.autocast:
+        """A caller's autocast would reach only the batches that run on its own thread."""
+        return torch.autocast(self._hidden.device.type, enabled=False)

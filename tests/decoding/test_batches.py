@@ -103,3 +103,13 @@ def test_a_decoder_can_be_pickled_after_use(decoder):
 def test_no_prompts_give_no_texts(decoder):
     assert decoder.generate([], 4) == []
     assert decoder.score([], []).tokens.shape == (0, 1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_callers_mode_changes_nothing(modules, decoder, threads, count, mode):
+    threads(count)
+    prompts = [[5], [5, 6]] * 8
+    with mode():
+        found = decoder.sample(prompts, 4, seed=0)
+    assert_is_cp_delta(modules, prompts, found)
