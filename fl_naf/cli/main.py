@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import typer
+import typer.core
 
 from fl_naf.cli.audit_canary import canary
 from fl_naf.cli.audit_kl import kl
@@ -35,6 +36,7 @@ app.add_typer(audit, name="audit")
 def main() -> None:
     """Run the command line."""
     show_progress()
+    typer.core.HAS_RICH = False  # Typer 0.20 escapes even plain help for Rich, with backslashes.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="fl-naf")

@@ -163,3 +163,9 @@ def test_neither_torch_nor_flower_is_imported(arguments):
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "flwr", "opacus"}
+
+
+def test_help_has_no_stray_backslashes():
+    command = [sys.executable, "-m", "fl_naf", "generate", "--help"]
+    out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "[required]" in out and "\\" not in out
