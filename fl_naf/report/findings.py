@@ -25,6 +25,7 @@ _ORDER = (
     "dp-fedavg",
 )
 _ITSELF = "itself, as it saw no training unit; public units are not protected"
+_FINE_TUNED = "; it saw the pretraining data, so k covers the fine-tuning data only"
 _PARTS = {"decoders", "test", "shards", "train_k", "baselines", "generated"}
 _UTILITY = ("accuracy", "sampled_accuracy", "loss", "abstain_rate")
 _MEASURED_K = ("k_max", "k_max_p99", "k_max_worst", "k_kl")
@@ -68,6 +69,11 @@ class Findings:
     def rows(self) -> list[Row]:
         """The table."""
         rows = [self._row(name, **decoder) for name, decoder in self.results["decoders"].items()]
+        if self.run.settings["model"].startswith("hf:"):
+            rows = [
+                replace(row, safe_model=row.safe_model and row.safe_model + _FINE_TUNED)
+                for row in rows
+            ]
         return with_break_even(sorted(rows, key=lambda row: _ORDER.index(row.method)))
 
     @property

@@ -185,6 +185,19 @@ def test_a_fine_tuned_gpt2_repeats_its_samples_and_cp_delta_does_not(fl_naf, scr
     assert "fine-tuning data only" in fl_naf(f"generate {out} --k-max 5 --against pretrained")
 
 
+def test_every_table_of_a_fine_tuned_model_says_what_k_covers(fl_naf, scribbles, tmp_path):
+    model, out = save_tiny(tmp_path / "model"), tmp_path / "run"
+    printed = fl_naf(
+        f"compare {scribbles} --out {out} --model {model} --epsilon 8 --rounds 1 --cohort 4 "
+        "--workers 1 --seed 0"
+    )
+    for text in (printed, *((out / f"table.{kind}").read_text() for kind in ("csv", "md", "tex"))):
+        assert "fine-tuning data only" in " ".join(text.split())
+    rows = json.loads((out / "table.json").read_text())["rows"]
+    assert {"dp-eps8", "cp-delta-max"} <= {row["name"] for row in rows}
+    assert all("fine-tuning data only" in row["safe_model"] for row in rows)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [("--samples 500", "Lower --samples"), ("--copies 0", "copies"), ("--methods x", "--methods")],
