@@ -45,8 +45,14 @@ def plain_score(models, texts, batch):
     return torch.cat(tokens), torch.cat(log_probs), torch.cat(ks)
 
 
+def by_running_sum(weights, count):
+    """`torch.multinomial`, at one random number for each draw and not for each word."""
+    running = weights.cumsum(-1)
+    return torch.searchsorted(running, torch.rand(len(weights), count) * running[:, -1:])
+
+
 @torch.no_grad()
-def plain_sample(models, count, batch):
+def plain_sample(models, count, batch, draw=torch.multinomial):
     """The same for `count` texts that it draws, from cached states."""
     texts = []
     for starts in torch.full((count, 1), START).split(batch):
@@ -57,7 +63,7 @@ def plain_sample(models, count, batch):
                 hidden, states[number] = model.lstm(model.embedding(tokens), states[number])
                 probs.append(model.output(model.projection(hidden[:, 0])).softmax(-1))
             lowest = torch.minimum(*probs)
-            mass, tokens = lowest.sum(-1, keepdim=True), torch.multinomial(lowest, 1)
+            mass, tokens = lowest.sum(-1, keepdim=True), draw(lowest, 1)
             steps.append((tokens, (lowest.gather(-1, tokens) / mass).log(), -mass.log()))
         texts.append([torch.cat(column, dim=1).flatten() for column in zip(*steps, strict=True)])
     return tuple(torch.cat(column) for column in zip(*texts, strict=True))
@@ -95,9 +101,14 @@ def race(title, arms, repeats, expected):
     medians = {name: statistics.median(found) for name, found in rates.items()}
     print(f"{title} {len(answer[0]):,} tokens. Tokens a second: median (range) of {repeats} runs")
     for name, found in rates.items():
-        print(f"{name:18}{medians[name]:8,.0f} ({min(found):,.0f} to {max(found):,.0f})")
-    ratio = medians.pop("fl_naf") / max(medians.values())
-    print(f"fl_naf is {ratio:.2f} times as fast as the best plain version.\n", flush=True)
+        print(f"{name:24}{medians[name]:8,.0f} ({min(found):,.0f} to {max(found):,.0f})")
+    own, best = medians.pop("fl_naf"), {}
+    for name, median in medians.items():
+        version = name.split(",")[0]
+        best[version] = max(median, best.get(version, 0))
+    for version, median in best.items():
+        print(f"fl_naf is {own / median:.2f} times as fast as the best {version} version.")
+    print(flush=True)
 
 
 def main():
@@ -119,6 +130,8 @@ def main():
 
     count = max(1, len(texts) // 2)
     arms = {f"plain, batch {n}": partial(plain_sample, models, count, n) for n in (128, 256, 512)}
+    for n in (128, 256):
+        arms[f"running-sum, batch {n}"] = partial(plain_sample, models, count, n, by_running_sum)
     arms["fl_naf"] = partial(sample, models, count)
     race("Sampling", arms, options.repeats, rescored)
 
