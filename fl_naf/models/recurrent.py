@@ -22,11 +22,11 @@ class CachedLSTM:
         self.vocabulary = vocabulary
         weights = module.state_dict()
         self.embedding = weights["embedding.weight"].clone()
-        bias = weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
-        scale = torch.ones_like(bias)
-        scale.chunk(4)[2].fill_(2)  # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four.
         weight = torch.cat([weights["lstm.weight_ih_l0"], weights["lstm.weight_hh_l0"]], dim=1)
-        self.gates = FrozenLinear(weight.mul_(scale[:, None]), bias * scale)
+        bias = weights["lstm.bias_ih_l0"] + weights["lstm.bias_hh_l0"]
+        for part in (weight, bias):  # tanh(x) = 2 sigmoid(2x) - 1, so one sigmoid serves all four.
+            part.chunk(4)[2].mul_(2)
+        self.gates = FrozenLinear(weight, bias)
         self.projection, self.output = (
             FrozenLinear(weights[f"{layer}.weight"], weights[f"{layer}.bias"])
             for layer in ("projection", "output")
