@@ -1,6 +1,11 @@
 """From differential privacy to near access-freeness. Imports neither torch nor Flower."""
 
-from fl_naf.accounting.elsewhere import naf_from_dp, naf_from_event, naf_from_opacus, naf_from_zcdp
+from fl_naf.accounting.conversions import (
+    naf_from_dp,
+    naf_from_event,
+    naf_from_opacus,
+    naf_from_zcdp,
+)
 from fl_naf.accounting.guarantee import Guarantee, break_even_tokens
 from fl_naf.accounting.plan import PrivacyPlan
 

@@ -30,13 +30,13 @@ _LEAST_NOISE, _MOST_NOISE = 1e-50, 1e12  # Fourth powers of these stay inside a 
 
 
 @dataclass(frozen=True)
-class Training:
+class Composition:
     """Stages of sampled Gaussian rounds, one after another."""
 
     stages: tuple[SampledGaussian, ...]
 
     @classmethod
-    def of(cls, *stages: SampledGaussian) -> Training:
+    def of(cls, *stages: SampledGaussian) -> Composition:
         """The same training in its cheapest form to account for."""
         simple = []
         for stage in stages:
@@ -111,14 +111,16 @@ def rdp_epsilon(orders: Sequence[float], divergences: np.ndarray, delta: float) 
 def spending_curve(stage: SampledGaussian, delta: float) -> tuple[np.ndarray, np.ndarray]:
     """Rounds spread over `stage`, ending with its last, and an upper bound on ε at each."""
     marks = np.unique(np.ceil(stage.rounds * np.linspace(0, 1, 33) ** 1.5)).astype(int)
-    bounds = [Training.of(replace(stage, rounds=int(n))).epsilon(delta, COARSE)[0] for n in marks]
-    bounds[-1] = Training.of(stage).epsilon(delta)[0]
+    bounds = [
+        Composition.of(replace(stage, rounds=int(n))).epsilon(delta, COARSE)[0] for n in marks
+    ]
+    bounds[-1] = Composition.of(stage).epsilon(delta)[0]
     return marks, np.minimum(np.maximum.accumulate(bounds), bounds[-1])
 
 
 @lru_cache(maxsize=1024)
 def _smallest_epsilon(
-    training: Training, delta: float, points: int, reverse: bool
+    training: Composition, delta: float, points: int, reverse: bool
 ) -> tuple[float, str]:
     if training.noiseless or not training.stages:
         return (math.inf if training.noiseless else 0.0), "exact"
@@ -141,7 +143,7 @@ def _smallest_epsilon(
     return high, "pld"
 
 
-def _rdp_curve(training: Training, reverse: bool) -> np.ndarray:
+def _rdp_curve(training: Composition, reverse: bool) -> np.ndarray:
     return np.sum(
         [
             stage.rounds * _rdp_of_one_round(replace(stage, rounds=1), reverse and stage.group > 1)
@@ -157,7 +159,7 @@ def _rdp_of_one_round(stage: SampledGaussian, reverse: bool) -> np.ndarray:
 
 
 @lru_cache(maxsize=4)
-def _compose(training: Training, points: int, reverse: bool) -> PLDPmf | None:
+def _compose(training: Composition, points: int, reverse: bool) -> PLDPmf | None:
     """The pessimistic privacy-loss distribution, or None if no grid that fits would be of use."""
     from dp_accounting.pld import pld_pmf
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 from fl_naf.accounting.calibration import LEAST_NOISE, least_noise
-from fl_naf.accounting.composition import COARSE, Training, spending_curve
+from fl_naf.accounting.composition import COARSE, Composition, spending_curve
 from fl_naf.accounting.gaussian import SampledGaussian
 from fl_naf.accounting.guarantee import Guarantee
 from fl_naf.errors import InputError, check_count, check_number
@@ -135,8 +135,8 @@ class PrivacyPlan:
         )
         stage = draft._stage(group, draft.rounds)
 
-        def at(z: float) -> Training:
-            return Training.of(replace(stage, noise_multiplier=z))
+        def at(z: float) -> Composition:
+            return Composition.of(replace(stage, noise_multiplier=z))
 
         if name == "k_kl":
             z = least_noise(name, target, lambda z: at(z).kl())
@@ -159,7 +159,7 @@ class PrivacyPlan:
     def guarantee(self, group: int = 1, rounds: int | None = None) -> Guarantee:
         """What holds for a work in `group` units, after `rounds` (by default, all of them)."""
         stage = self._stage(group, self.rounds if rounds is None else rounds)
-        return Training.of(stage).guarantee(self.delta, stage.group)
+        return Composition.of(stage).guarantee(self.delta, stage.group)
 
     def epsilon_after(self, rounds: int) -> float:
         """A quick upper bound on ε after `rounds`, for a progress display.

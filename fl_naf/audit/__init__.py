@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fl_naf.audit.canary import audit_canary
+    from fl_naf.audit.canary.run import audit_canary
     from fl_naf.audit.kl import estimate_kl
     from fl_naf.audit.memorization import measure_repetition, train_with_copies
 
 __all__ = ["audit_canary", "estimate_kl", "measure_repetition", "train_with_copies"]
-_MODULES = {"audit_canary": "canary", "estimate_kl": "kl"}
+_MODULES = {"audit_canary": "canary.run", "estimate_kl": "kl"}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,6 @@ from fl_naf import progress
 from fl_naf.audit import planting
 from fl_naf.audit.planting import Sample
 from fl_naf.comparison import train
-from fl_naf.comparison.settings import Settings, read_settings
 from fl_naf.data import Corpus, prepare
 from fl_naf.decoding import Decoder, Method
 from fl_naf.decoding.generation import strict
@@ -24,6 +23,7 @@ from fl_naf.errors import InputError, check_count
 from fl_naf.files import read_json, write_json
 from fl_naf.runs import Run
 from fl_naf.runs.decoders import PRETRAINED, Models
+from fl_naf.runs.settings import Settings, read_settings
 from fl_naf.units import shard_of
 
 FORMAT = 1

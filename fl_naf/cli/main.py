@@ -6,9 +6,9 @@ import warnings
 import typer
 import typer.core
 
-from fl_naf.cli.audit_canary import canary
-from fl_naf.cli.audit_kl import kl
-from fl_naf.cli.audit_memorization import memorization
+from fl_naf.cli.audit.canary import canary
+from fl_naf.cli.audit.kl import kl
+from fl_naf.cli.audit.memorization import memorization
 from fl_naf.cli.compare import compare
 from fl_naf.cli.generate import generate
 from fl_naf.cli.prepare import prepare

@@ -26,7 +26,7 @@ def report(
     check_question(tokens, k_max)
     opened = Run.open(run)
     if not (run / "results.json").exists():
-        from fl_naf.comparison.evaluation import evaluate
+        from fl_naf.comparison.evaluation.results import evaluate
 
         evaluate(opened, device=device)
     print(render(write_report(opened, tokens=tokens, k_max=k_max), "text"))

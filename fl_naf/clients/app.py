@@ -16,8 +16,6 @@ from flwr.clientapp.typing import Mod
 from torch import nn
 
 from fl_naf import wire
-from fl_naf.clients.autograd import AutogradTrainer
-from fl_naf.clients.host import Host
 from fl_naf.clients.local import (
     Examples,
     LocalSGD,
@@ -27,7 +25,9 @@ from fl_naf.clients.local import (
     seed_generators,
     usable_device,
 )
-from fl_naf.clients.lstm import LstmTrainer, is_plain_lstm
+from fl_naf.clients.trainers.autograd import AutogradTrainer
+from fl_naf.clients.trainers.base import Host
+from fl_naf.clients.trainers.lstm import LstmTrainer, is_plain_lstm
 from fl_naf.errors import InputError, check_count, check_number
 
 Hosted = Sequence[str] | Callable[[Context], Sequence[str]] | None
@@ -214,7 +214,9 @@ class _Job:
         given = self._config.get(wire.CLIP_NORM)
         clip_norm = math.inf if given == math.inf else check_number("clip norm", given, above=0)
         if self._recipe.per_example:
-            from fl_naf.clients.per_example import PerExampleHost  # Opacus is slow to import.
+            from fl_naf.clients.trainers.per_example import (
+                PerExampleHost,  # Opacus is slow to import.
+            )
 
             host: Host = PerExampleHost(cast(AutogradTrainer, self._trainer), self._load, clip_norm)
         else:

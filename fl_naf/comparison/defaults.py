@@ -9,9 +9,9 @@ import math
 from typing import Any
 
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.comparison.settings import DPTraining, Settings
 from fl_naf.errors import InputError
 from fl_naf.models.lstm import PRESETS
+from fl_naf.runs.settings import DPTraining, Settings
 
 # How far noise alone may carry each weight in a whole run: one deviation, for a hidden size of 192.
 _WALK = {"whitened": 0.03, "warm": 0.06, "cold": 0.1}

@@ -15,14 +15,14 @@ from threadpoolctl import threadpool_limits
 
 from fl_naf import files
 from fl_naf.clients.local import usable_device
-from fl_naf.comparison.evaluation import evaluate
+from fl_naf.comparison.evaluation.results import evaluate
 from fl_naf.comparison.planning import open_run
-from fl_naf.comparison.settings import read_settings
 from fl_naf.comparison.training import is_trained, run_client_app, train_models
 from fl_naf.errors import InputError
 from fl_naf.report import write_report
 from fl_naf.report.rows import Row
 from fl_naf.runs import Run
+from fl_naf.runs.settings import read_settings
 from fl_naf.simulation import LocalGrid
 from fl_naf.simulation.local_grid import core_count
 from fl_naf.simulation.offline import run_offline

@@ -9,7 +9,6 @@ from typing import Any
 from fl_naf import progress
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults
-from fl_naf.comparison.settings import TABLES, Settings, flatten, merge
 from fl_naf.comparison.source import find_corpus
 from fl_naf.data import Corpus
 from fl_naf.errors import InputError, describe_differences
@@ -18,7 +17,8 @@ from fl_naf.models.family import load_family
 from fl_naf.models.huggingface import PREFIX
 from fl_naf.models.lstm import PRESETS
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
-from fl_naf.strategies.weights import match_keys
+from fl_naf.runs.settings import TABLES, Settings, flatten, merge
+from fl_naf.training.weights import match_keys
 from fl_naf.units import name_hash, shard_of
 
 _NOT_STORED = {"seed", "cohort", "rounds", "frozen"}  # A secret, and what the tables now hold.

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fl_naf import progress
-from fl_naf.comparison.settings import READING
 from fl_naf.data import Corpus, prepare
 from fl_naf.data.describe import describe
 from fl_naf.errors import InputError
+from fl_naf.runs.settings import READING
 
 BUILT_IN = "docstrings"
 

@@ -15,16 +15,16 @@ from fl_naf import progress, wire
 from fl_naf.clients import make_client_app
 from fl_naf.clients.local import LocalSGD
 from fl_naf.comparison import whitening
-from fl_naf.comparison.evaluation import score
-from fl_naf.comparison.evaluation_tokens import by_hash
+from fl_naf.comparison.evaluation.results import score
+from fl_naf.comparison.evaluation.tokens import by_hash
 from fl_naf.comparison.planning import split_public, stored_seed
 from fl_naf.data import Corpus
 from fl_naf.files import read_arrays, write_arrays, write_json
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
 from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, ServerOptimizer, UnitFedAvg
-from fl_naf.strategies.base import Options, UnitStrategy
-from fl_naf.strategies.store import Store
-from fl_naf.strategies.weights import match_keys
+from fl_naf.strategies.base import StrategyOptions, UnitStrategy
+from fl_naf.training.checkpoints import Store
+from fl_naf.training.weights import match_keys
 from fl_naf.units import Split
 
 _CURVE_POINTS = 10
@@ -111,7 +111,7 @@ def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[s
 
 def _strategy(run: Run, model: TrainedModel, matrices: Mapping[str, np.ndarray]) -> UnitStrategy:
     table: Mapping[str, Any] = run.settings[_table(model)]
-    options: Options = {
+    options: StrategyOptions = {
         "optimizer": ServerOptimizer(
             table["optimizer"],
             learning_rate=model.server_lr,

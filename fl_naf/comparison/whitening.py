@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from fl_naf.clients.local import Examples, LocalSGD
-from fl_naf.clients.lstm import LstmTrainer
+from fl_naf.clients.trainers.lstm import LstmTrainer
 
 UNITS = 600  # Each gives a hundred or so tokens, and the widest layer has 670 inputs.
 _DAMPING = 0.01  # Of the mean eigenvalue. No direction is stretched over ten times the mean one.

@@ -12,20 +12,20 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fl_naf.errors import InputError, check_count, check_number
-from fl_naf.strategies.directory import Directory
-from fl_naf.strategies.loop import EvaluateFn, Loop
-from fl_naf.strategies.optimizer import ServerOptimizer
-from fl_naf.strategies.recipe import Recipe
-from fl_naf.strategies.roster import Roster
-from fl_naf.strategies.store import Store
-from fl_naf.strategies.track import Track
+from fl_naf.strategies.aggregators.grid import EvaluateFn, Loop
+from fl_naf.strategies.roster.directory import Directory
+from fl_naf.strategies.roster.roster import Roster
+from fl_naf.training.checkpoints import Store
+from fl_naf.training.model import Track
+from fl_naf.training.optimizer import ServerOptimizer
+from fl_naf.training.spec import ModelSpec
 
 _log = logging.getLogger("flwr")
 _FLOWER_DEFAULT_ROUNDS = 3
 _HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
-class Options(TypedDict, total=False):
+class StrategyOptions(TypedDict, total=False):
     """The keyword options of `DPFedAvg`, `SafeModels` and `UnitFedAvg`.
 
     Attributes
@@ -68,7 +68,7 @@ class Results(Result):
 
 
 class UnitStrategy(Strategy):
-    """A strategy that trains the models of `_recipes` through the one loop.
+    """A strategy that trains the models of `_specs` through the one loop.
 
     Attributes
     ----------
@@ -81,8 +81,8 @@ class UnitStrategy(Strategy):
     _several = False
     _only_ours = False
 
-    def __init__(self, recipe: Recipe | None, options: Options) -> None:
-        if unknown := options.keys() - Options.__annotations__.keys():
+    def __init__(self, spec: ModelSpec | None, options: StrategyOptions) -> None:
+        if unknown := options.keys() - StrategyOptions.__annotations__.keys():
             raise TypeError(f"{type(self).__name__} has no option {min(unknown)!r}.")
         self._roster, self._folder = options.get("roster"), options.get("folder")
         self._seed = options.get("seed")
@@ -90,8 +90,8 @@ class UnitStrategy(Strategy):
             self._seed = check_count("seed", self._seed, at_least=0)
         frozen = options.get("frozen", ())
         fraction = options.get("fraction_evaluate", 0.0)
-        self._recipe = recipe and replace(
-            recipe,
+        self._spec = spec and replace(
+            spec,
             optimizer=options.get("optimizer") or ServerOptimizer(),
             train_config=dict(options.get("train_config") or {}),
             frozen=(frozen,) if isinstance(frozen, str) else tuple(frozen),
@@ -102,9 +102,9 @@ class UnitStrategy(Strategy):
         self._tracks: list[Track] = []
         self.private_log: list[dict[str, Any]] = []
 
-    def _recipes(self, name: str) -> dict[str, Recipe]:
+    def _specs(self, name: str) -> dict[str, ModelSpec]:
         """The models to train, by name, if this strategy is called `name`."""
-        return {name: self._recipe} if self._recipe else {}
+        return {name: self._spec} if self._spec else {}
 
     def start(
         self,
@@ -134,20 +134,20 @@ class UnitStrategy(Strategy):
         if overridden := [h for h in _HOOKS if getattr(type(self), h) != getattr(UnitStrategy, h)]:
             raise TypeError(f"{overridden[0]} is overridden, and `start` would never call it.")
         check_number("timeout", timeout, above=0)
-        recipes = self._resolve(dict(train_config or {}))
-        last_rounds = _last_rounds(recipes, num_rounds)
-        evaluate_fns = _by_model(evaluate_fn, recipes)
+        specs = self._resolve(dict(train_config or {}))
+        last_rounds = _last_rounds(specs, num_rounds)
+        evaluate_fns = _by_model(evaluate_fn, specs)
         roster, store = self._roster or Roster.nodes(), Store(self._folder)
-        if roster._mode != "nodes" and any(r.fraction_evaluate for r in recipes.values()):
+        if roster._mode != "nodes" and any(r.fraction_evaluate for r in specs.values()):
             raise InputError("fraction_evaluate needs Roster.nodes(). Use evaluate_fn with hosts.")
-        if not store.folder and any(t.recipe.plan and t.completed for t in self._tracks):
+        if not store.folder and any(t.spec.plan and t.completed for t in self._tracks):
             _log.warning("This strategy has run before. Each run spends the plan's ε anew.")
         self.summary()
         self.private_log = store.private_log
         with store.locked():
             self._tracks = tracks = [
-                Track(name, recipe, initial_arrays, last_rounds[name], store)
-                for name, recipe in recipes.items()
+                Track(name, spec, initial_arrays, last_rounds[name], store)
+                for name, spec in specs.items()
             ]
             directory = Directory(roster, grid, store, only_ours=self._only_ours)
             if unfinished := [track for track in tracks if track.completed < track.last_round]:
@@ -156,7 +156,7 @@ class UnitStrategy(Strategy):
                         f"{store.folder} has lost private/roster.json, without which a unit could "
                         "change its name and shard. Restore it, or choose another folder."
                     )
-                _find_units(directory, [track.recipe for track in unfinished], timeout)
+                _find_units(directory, [track.spec for track in unfinished], timeout)
                 for track in unfinished:
                     track.commit()  # The key must be stored before a cohort is drawn from it.
             Loop(tracks, directory, grid, timeout, evaluate_fns, dict(evaluate_config or {})).run()
@@ -165,24 +165,24 @@ class UnitStrategy(Strategy):
 
     def summary(self) -> None:
         """Log each model's settings."""
-        for name, recipe in self._recipes(self._name).items():
-            noise = f", noise multiplier {recipe.plan.noise_multiplier:.4g}" if recipe.plan else ""
+        for name, spec in self._specs(self._name).items():
+            noise = f", noise multiplier {spec.plan.noise_multiplier:.4g}" if spec.plan else ""
             _log.info(
                 "%s: cohort %g, clip norm %s%s, server optimizer %s",
-                *(name, recipe.cohort, recipe.clip_norm, noise, recipe.optimizer.kind),
+                *(name, spec.cohort, spec.clip_norm, noise, spec.optimizer.kind),
             )
 
-    def _resolve(self, train_config: dict[str, Any]) -> dict[str, Recipe]:
-        recipes, seen = {}, Counter[str]()
-        for name, recipe in self._recipes(self._name).items():
-            recipe = replace(recipe, train_config={**train_config, **recipe.train_config})
+    def _resolve(self, train_config: dict[str, Any]) -> dict[str, ModelSpec]:
+        specs, seen = {}, Counter[str]()
+        for name, spec in self._specs(self._name).items():
+            spec = replace(spec, train_config={**train_config, **spec.train_config})
             try:
-                ConfigRecord(dict(recipe.train_config))
+                ConfigRecord(dict(spec.train_config))
             except TypeError as error:
                 raise InputError(f"train_config cannot be sent: {error}") from None
-            recipes[name] = replace(recipe, twin=seen[recipe.stream()])
-            seen[recipe.stream()] += 1
-        return recipes
+            specs[name] = replace(spec, twin=seen[spec.stream()])
+            seen[spec.stream()] += 1
+        return specs
 
     # Flower's hooks hand a whole round to their caller, who could then redraw a cohort, show a
     # model before it is committed, or pass the budget.
@@ -218,33 +218,31 @@ class UnitStrategy(Strategy):
         )
 
 
-def _last_rounds(recipes: Mapping[str, Recipe], num_rounds: int | None) -> dict[str, int]:
-    own = {name: recipe.rounds for name, recipe in recipes.items() if recipe.rounds is not None}
+def _last_rounds(specs: Mapping[str, ModelSpec], num_rounds: int | None) -> dict[str, int]:
+    own = {name: spec.rounds for name, spec in specs.items() if spec.rounds is not None}
     if num_rounds is None:
         num_rounds = max(own.values(), default=_FLOWER_DEFAULT_ROUNDS)
     elif check_count("num_rounds", num_rounds, at_least=0) > min(own.values(), default=num_rounds):
         short = min(own, key=own.__getitem__)
         _log.warning("%s stops at its budget of %d rounds.", short, own[short])
-    return {name: min(own.get(name, num_rounds), num_rounds) for name in recipes}
+    return {name: min(own.get(name, num_rounds), num_rounds) for name in specs}
 
 
 def _by_model(
-    evaluate_fn: EvaluateFn | Mapping[str, EvaluateFn] | None, recipes: Mapping[str, Recipe]
+    evaluate_fn: EvaluateFn | Mapping[str, EvaluateFn] | None, specs: Mapping[str, ModelSpec]
 ) -> Mapping[str, EvaluateFn]:
     if not isinstance(evaluate_fn, Mapping):
-        return dict.fromkeys(recipes, evaluate_fn) if evaluate_fn else {}
-    if unknown := evaluate_fn.keys() - recipes.keys():
-        raise InputError(f"evaluate_fn names {min(unknown)!r}. The models: {', '.join(recipes)}.")
+        return dict.fromkeys(specs, evaluate_fn) if evaluate_fn else {}
+    if unknown := evaluate_fn.keys() - specs.keys():
+        raise InputError(f"evaluate_fn names {min(unknown)!r}. The models: {', '.join(specs)}.")
     return evaluate_fn
 
 
-def _find_units(directory: Directory, recipes: list[Recipe], timeout: float) -> None:
+def _find_units(directory: Directory, specs: list[ModelSpec], timeout: float) -> None:
     """Wait for enough units. With fewer than its population a plan is still true, only noisier."""
-    shards = [recipe.shard for recipe in recipes if recipe.shard]
-    populations = [recipe.plan.population for recipe in recipes if recipe.plan]
-    cohorts = [int(recipe.cohort) for recipe in recipes if not recipe.plan]
+    shards = [spec.shard for spec in specs if spec.shard]
+    populations = [spec.plan.population for spec in specs if spec.plan]
+    cohorts = [int(spec.cohort) for spec in specs if not spec.plan]
     needed = max([*cohorts, *((population + 1) // 2 for population in populations)])
-    wanted = max(
-        [*cohorts, *populations, *(int(r.cohort) * r.shard[1] for r in recipes if r.shard)]
-    )
+    wanted = max([*cohorts, *populations, *(int(r.cohort) * r.shard[1] for r in specs if r.shard)])
     directory.start(wanted, needed, timeout, shards)

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from fl_naf.accounting import Guarantee, PrivacyPlan
 from fl_naf.errors import InputError
-from fl_naf.strategies.base import Options, UnitStrategy
-from fl_naf.strategies.recipe import Recipe
+from fl_naf.strategies.base import StrategyOptions, UnitStrategy
+from fl_naf.training.spec import ModelSpec
 
 
 class DPFedAvg(UnitStrategy):
@@ -32,7 +32,7 @@ class DPFedAvg(UnitStrategy):
         step and its noise then keep the size that the server's learning rate was chosen for.
     **options
         `optimizer`, `train_config`, `frozen`, `roster`, `folder`, `seed`, `fraction_evaluate` and
-        `client_metrics`: see `fl_naf.strategies.base.Options`.
+        `client_metrics`: see `fl_naf.strategies.base.StrategyOptions`.
     """
 
     _name = "dp"
@@ -43,13 +43,13 @@ class DPFedAvg(UnitStrategy):
         *,
         preconditioner: Mapping[str, ArrayLike] | None = None,
         steady_steps: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[StrategyOptions],
     ) -> None:
         if not isinstance(plan, PrivacyPlan):
             raise InputError(f"DPFedAvg takes a PrivacyPlan, not {type(plan).__name__}.")
         if not isinstance(preconditioner, Mapping | None):
             raise InputError("The preconditioner must map arrays' keys to matrices.")
-        recipe = Recipe(
+        spec = ModelSpec(
             "dp-fedavg",
             plan.cohort,
             plan.rounds,
@@ -58,7 +58,7 @@ class DPFedAvg(UnitStrategy):
             preconditioner=dict(preconditioner or {}),
             steady_steps=steady_steps and plan.clip_quantile is not None,
         )
-        super().__init__(recipe, options)
+        super().__init__(spec, options)
         self._plan = plan
 
     @property

@@ -7,8 +7,8 @@ from os import PathLike
 
 from fl_naf.errors import InputError
 from fl_naf.strategies.base import UnitStrategy
-from fl_naf.strategies.recipe import Recipe
-from fl_naf.strategies.roster import Roster
+from fl_naf.strategies.roster.roster import Roster
+from fl_naf.training.spec import ModelSpec
 
 
 class Parallel(UnitStrategy):
@@ -45,7 +45,7 @@ class Parallel(UnitStrategy):
         super().__init__(None, {"roster": roster, "folder": folder, "seed": seed})
         if not strategies:
             raise InputError("Parallel needs at least one strategy.")
-        self._models: dict[str, Recipe] = {}
+        self._models: dict[str, ModelSpec] = {}
         for name, strategy in strategies.items():
             self._add(name, strategy)
         self._only_ours = not stateless_clients
@@ -60,11 +60,11 @@ class Parallel(UnitStrategy):
             if ours is not None and theirs not in (None, ours):
                 raise InputError(f"{name!r} has another {option[1:]}. Give Parallel one for all.")
             setattr(self, option, ours or theirs)
-        for model, recipe in strategy._recipes(name).items():
+        for model, spec in strategy._specs(name).items():
             if model.casefold() in map(str.casefold, self._models):
                 raise InputError(f"Two models would be called {model!r}. Rename one.")
-            seed = self._seed if recipe.seed is None else recipe.seed
-            self._models[model] = replace(recipe, seed=seed)
+            seed = self._seed if spec.seed is None else spec.seed
+            self._models[model] = replace(spec, seed=seed)
 
-    def _recipes(self, name: str) -> dict[str, Recipe]:
+    def _specs(self, name: str) -> dict[str, ModelSpec]:
         return self._models

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Unpack
 
 from fl_naf.errors import check_count, check_number
-from fl_naf.strategies.base import Options, UnitStrategy
-from fl_naf.strategies.recipe import Recipe
+from fl_naf.strategies.base import StrategyOptions, UnitStrategy
+from fl_naf.training.spec import ModelSpec
 
 
 class UnitFedAvg(UnitStrategy):
@@ -31,9 +31,9 @@ class UnitFedAvg(UnitStrategy):
         *,
         clip_norm: float | None = None,
         rounds: int | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[StrategyOptions],
     ) -> None:
-        super().__init__(_plain_recipe(cohort, rounds, clip_norm), options)
+        super().__init__(_plain_spec(cohort, rounds, clip_norm), options)
 
 
 class SafeModels(UnitStrategy):
@@ -62,21 +62,21 @@ class SafeModels(UnitStrategy):
         cohort: int,
         clip_norm: float | None = None,
         rounds: int | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[StrategyOptions],
     ) -> None:
-        super().__init__(_plain_recipe(cohort, rounds, clip_norm), options)
+        super().__init__(_plain_spec(cohort, rounds, clip_norm), options)
         self._shards = check_count("shards", shards, at_least=2)
 
-    def _recipes(self, name: str) -> dict[str, Recipe]:
-        recipe = super()._recipes(name)[name]
+    def _specs(self, name: str) -> dict[str, ModelSpec]:
+        spec = super()._specs(name)[name]
         return {
-            f"{name}-{shard}": replace(recipe, method="safe", shard=(shard, self._shards))
+            f"{name}-{shard}": replace(spec, method="safe", shard=(shard, self._shards))
             for shard in range(1, self._shards + 1)
         }
 
 
-def _plain_recipe(cohort: int, rounds: int | None, clip_norm: float | None) -> Recipe:
-    return Recipe(
+def _plain_spec(cohort: int, rounds: int | None, clip_norm: float | None) -> ModelSpec:
+    return ModelSpec(
         "unprotected",
         check_count("cohort", cohort),
         None if rounds is None else check_count("rounds", rounds, at_least=0),

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from fl_naf import InputError, wire
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.audit import canary_estimate as estimate
-from fl_naf.audit.canary import audit_canary, run_with_canaries
+from fl_naf.audit.canary import estimate
+from fl_naf.audit.canary.run import audit_canary, run_with_canaries
 from fl_naf.cli.main import app
 from fl_naf.clients import make_client_app
 from fl_naf.data import prepare

@@ -14,8 +14,8 @@ from torch import nn
 from fl_naf import InputError, wire
 from fl_naf.clients import make_client_app
 from fl_naf.clients.local import Examples, LocalSGD
-from fl_naf.clients.lstm import LstmTrainer, is_plain_lstm
-from fl_naf.clients.products import OneDnnProducts, PanelProducts, Products
+from fl_naf.clients.trainers.lstm import LstmTrainer, is_plain_lstm
+from fl_naf.clients.trainers.products import OneDnnProducts, PanelProducts, Products
 from fl_naf.models.lstm import PRESETS, Preset, WordLSTM
 
 TINY = Preset(words=20, embedding=6, hidden=8)

@@ -10,13 +10,11 @@ import torch
 from handmade_run import UNIT_PREFIX, WORDS, make_corpus, make_run, save_model
 
 from fl_naf import InputError
-from fl_naf.comparison import (
-    evaluation,
-    evaluation_decoders,
-    evaluation_generated,
-    evaluation_tokens,
-)
-from fl_naf.comparison.evaluation import evaluate, score
+from fl_naf.comparison.evaluation import decoders as evaluation_decoders
+from fl_naf.comparison.evaluation import generated as evaluation_generated
+from fl_naf.comparison.evaluation import results as evaluation
+from fl_naf.comparison.evaluation import tokens as evaluation_tokens
+from fl_naf.comparison.evaluation.results import evaluate, score
 from fl_naf.decoding import cp_delta, cp_kappa
 from fl_naf.report import write_report
 from fl_naf.units import name_hash, shard_of

@@ -8,11 +8,11 @@ import pytest
 import torch
 from scipy import stats
 
-from fl_naf.comparison.evaluation_baselines import baseline_scores
-from fl_naf.comparison.evaluation_decoders import decoder_scores
-from fl_naf.comparison.evaluation_generated import generated_costs
-from fl_naf.comparison.evaluation_summary import Summariser, kappa_reversals
-from fl_naf.comparison.evaluation_tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
+from fl_naf.comparison.evaluation.baselines import baseline_scores
+from fl_naf.comparison.evaluation.decoders import decoder_scores
+from fl_naf.comparison.evaluation.generated import generated_costs
+from fl_naf.comparison.evaluation.summary import Summariser, kappa_reversals
+from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
 
 # 0 pads, 1 and 2 are words, 3 is unknown and 4 starts.
 FAMILY = SimpleNamespace(pad=0, unscored=(0, 3), vocabulary_size=5)

@@ -139,7 +139,7 @@ def test_empty_rounds_are_noised_and_charged():
 
 
 def test_cohorts_are_poisson():
-    from fl_naf.strategies.randomness import Randomness, name_blocks
+    from fl_naf.training.randomness import Randomness, name_blocks
 
     blocks, randomness = name_blocks(map(str, range(1000))), Randomness.create(3, "model")
     cohorts = [randomness.poisson_cohort(r, blocks, 0.05) for r in range(4000)]

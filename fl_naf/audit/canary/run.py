@@ -21,7 +21,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from fl_naf import wire
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.audit import canary_estimate as estimate
+from fl_naf.audit.canary import estimate
 from fl_naf.clients import make_client_app
 from fl_naf.data import Corpus, prepare
 from fl_naf.errors import InputError, check_count, check_number

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.strategies.optimizer import ServerOptimizer
+from fl_naf.training.optimizer import ServerOptimizer
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelSpec:
     """One model's settings. A DP model takes its cohort, rounds and clip norm from its `plan`."""
 
     method: Literal["unprotected", "safe", "dp-fedavg"]

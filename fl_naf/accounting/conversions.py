@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fl_naf.accounting.composition import Training, rdp_epsilon
+from fl_naf.accounting.composition import Composition, rdp_epsilon
 from fl_naf.accounting.gaussian import SampledGaussian
 from fl_naf.accounting.guarantee import Guarantee, hoelder_bound
 from fl_naf.errors import InputError, check_count, check_number
@@ -133,7 +133,7 @@ def _from_stages(stages: Iterable[Stage], delta: float, group: int) -> Guarantee
         SampledGaussian(max(q for _, q in band), band[0][0], sum(totals[s] for s in band), group)
         for band in bands
     ]
-    return Training.of(*merged).guarantee(delta, group)
+    return Composition.of(*merged).guarantee(delta, group)
 
 
 def _for_group(

@@ -13,9 +13,9 @@ from flwr.serverapp import Grid
 
 from fl_naf import progress, wire
 from fl_naf.errors import HostError
-from fl_naf.strategies import messages
-from fl_naf.strategies.directory import Directory, is_local
-from fl_naf.strategies.track import Track
+from fl_naf.strategies.aggregators import messages
+from fl_naf.strategies.roster.directory import Directory, is_local
+from fl_naf.training.model import Track
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -61,8 +61,8 @@ class Loop:
 
     def run(self) -> None:
         """Train every model to its last round."""
-        total = sum(track.recipe.cohort * track.last_round for track in self._tracks)
-        done = sum(t.recipe.cohort * min(t.completed, t.last_round) for t in self._tracks)
+        total = sum(track.spec.cohort * track.last_round for track in self._tracks)
+        done = sum(t.spec.cohort * min(t.completed, t.last_round) for t in self._tracks)
         with progress.task("Training", total, done=done) as self._progress:
             for track in self._tracks:
                 self._go_on(track)
@@ -83,7 +83,7 @@ class Loop:
             track.finish()
             return
         self._directory.await_anyone()
-        cohort = track.open_round(*self._directory.members(track.recipe.shard))
+        cohort = track.open_round(*self._directory.members(track.spec.shard))
         jobs = [_Job(track, units) for units in self._directory.split(cohort)]
         self._unfolded[track] = deque(jobs)
         self._unsent.extend(jobs)
@@ -150,7 +150,7 @@ class Loop:
         if jobs:
             return moved
         track.close_round()
-        self._progress.advance(track.recipe.cohort, self._status)
+        self._progress.advance(track.spec.cohort, self._status)
         logs = _log.isEnabledFor(logging.INFO) and not progress.is_shown()
         if logs and time.monotonic() - self._logged > 5:
             _log.info("%s", self._status())
@@ -177,7 +177,7 @@ class Loop:
             except Exception as error:  # Whatever a node sends, it must not end the run.
                 reason = str(error)
             else:
-                if track.recipe.client_metrics and not hosts:
+                if track.spec.client_metrics and not hosts:
                     track.client_metrics.add(outcome)
                 return True
         if not hosts:
@@ -202,7 +202,7 @@ class Loop:
     def _evaluate(self, track: Track) -> None:
         server_round, history = track.completed, track.history
         on_clients = history["evaluate_metrics_clientapp"]
-        if track.recipe.fraction_evaluate and server_round and server_round not in on_clients:
+        if track.spec.fraction_evaluate and server_round and server_round not in on_clients:
             on_clients[server_round] = self._evaluate_on_clients(track)
         evaluate_fn = self._evaluate_fns.get(track.name)
         on_server = history["evaluate_metrics_serverapp"]
@@ -215,8 +215,8 @@ class Loop:
     def _evaluate_on_clients(self, track: Track) -> dict[str, float]:
         """Flower's federated evaluation, on units drawn apart from the secret cohort."""
         directory, mean = self._directory, messages.MetricMean()
-        units, blocks = directory.members(track.recipe.shard)
-        size = math.ceil(track.recipe.fraction_evaluate * len(units))
+        units, blocks = directory.members(track.spec.shard)
+        size = math.ceil(track.spec.fraction_evaluate * len(units))
         chosen = track.randomness.fixed_cohort(track.completed, blocks, size, "evaluation")
         nodes = [node for i in chosen if (node := directory.node_for([units[i]])) is not None]
         config = {**self._evaluate_config, wire.ROUND: track.completed}
@@ -238,7 +238,7 @@ class Loop:
         parts = []
         for track in self._unfolded:
             parts.append(f"{track.name} round {track.completed}/{track.last_round}")
-            if plan := track.recipe.plan:
+            if plan := track.spec.plan:
                 spent = math.ceil(plan.epsilon_after(track.completed) * 100) / 100
                 parts[-1] += f" (ε {spent:g} spent)"
         return ", ".join(parts)

@@ -22,7 +22,7 @@ class Answer:
     units: tuple[str, ...] | None = None
 
 
-class Census:
+class NodeQuery:
     """The nodes' answers, by node id."""
 
     def __init__(self, grid: Grid) -> None:

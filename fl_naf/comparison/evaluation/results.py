@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fl_naf.clients.local import usable_device
-from fl_naf.comparison.evaluation_baselines import baseline_scores
-from fl_naf.comparison.evaluation_decoders import Ensemble
-from fl_naf.comparison.evaluation_generated import generated_costs
-from fl_naf.comparison.evaluation_summary import RESAMPLES, Summariser, kappa_reversals, pooled_k
-from fl_naf.comparison.evaluation_tokens import (
+from fl_naf.comparison.evaluation.baselines import baseline_scores
+from fl_naf.comparison.evaluation.decoders import Ensemble
+from fl_naf.comparison.evaluation.generated import generated_costs
+from fl_naf.comparison.evaluation.summary import RESAMPLES, Summariser, kappa_reversals, pooled_k
+from fl_naf.comparison.evaluation.tokens import (
     Batch,
     Tokens,
     by_hash,

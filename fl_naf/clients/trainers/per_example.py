@@ -15,9 +15,9 @@ import torch
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
 from torch import nn
 
-from fl_naf.clients.autograd import AutogradTrainer
-from fl_naf.clients.host import Host, Loader
 from fl_naf.clients.local import Examples
+from fl_naf.clients.trainers.autograd import AutogradTrainer
+from fl_naf.clients.trainers.base import Host, Loader
 from fl_naf.errors import InputError
 
 # A chunk is at most so many examples, with at most so many values in their gradients.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fl_naf.comparison.evaluation_tokens import HIT, K_KL, K_MAX, LOG_PROB, Batch, argmax
+from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Batch, argmax
 
 _VALUES_PER_CHUNK = {"cpu": 65_000}
 _VALUES_PER_CHUNK_ELSEWHERE = 4_000_000

@@ -10,10 +10,10 @@ import numpy as np
 from flwr.serverapp import Grid
 
 from fl_naf.errors import InputError
-from fl_naf.strategies.census import Census
-from fl_naf.strategies.randomness import name_blocks
-from fl_naf.strategies.roster import Roster
-from fl_naf.strategies.store import Store
+from fl_naf.strategies.roster.query import NodeQuery
+from fl_naf.strategies.roster.roster import Roster
+from fl_naf.training.checkpoints import Store
+from fl_naf.training.randomness import name_blocks
 from fl_naf.units import shard_of
 
 _log = logging.getLogger("flwr")
@@ -37,7 +37,7 @@ class Directory:
         self.roster, self._grid, self._store = roster, grid, store
         self.hosts = roster._mode != "nodes"
         self._only_ours = only_ours
-        self._census = Census(grid)
+        self._query = NodeQuery(grid)
         self._online: Sequence[int] = ()
         self._registered: dict[int, tuple[str, str]] = {}  # Key and name, by node id.
         self._node_of: dict[str, int] = {}
@@ -121,7 +121,7 @@ class Directory:
                 for node in self._grid.get_nodes()
             }
         if self.hosts or self._only_ours or self._naming() != "registered":
-            changed |= self._census.update(online)
+            changed |= self._query.update(online)
         if changed:
             self._locate()
             if self._started:
@@ -172,7 +172,7 @@ class Directory:
         while True:
             if self.refresh():
                 changed = time.monotonic()
-            now, asking, found = time.monotonic(), self._census.unanswered, len(self._present())
+            now, asking, found = time.monotonic(), self._query.unanswered, len(self._present())
             if is_local(self._grid):
                 if not asking:
                     return
@@ -202,13 +202,13 @@ class Directory:
         # Only `flwr supernode register` gives a node a name: a node cannot register itself by one.
         if self.roster._authenticated or any(name for _, name in self._registered.values()):
             return "registered"
-        declared = any(answer.unit is not None for answer in self._census.answers.values())
+        declared = any(answer.unit is not None for answer in self._query.answers.values())
         return "declared" if declared else "node-id"
 
     def _nameless(self) -> set[int]:
         """The nodes that lack the kind of name which the run goes by."""
         if self._naming() == "declared":
-            answers = self._census.answers
+            answers = self._query.answers
             return {node for node in self._online if node in answers and answers[node].unit is None}
         if self._naming() != "registered" or self.roster._authenticated:
             return set()
@@ -233,7 +233,7 @@ class Directory:
     def _locate(self) -> None:
         """Work out which node serves each unit. The node that answered last wins a unit."""
         naming, online = self._naming(), set(self._online)
-        answers = {node: said for node, said in self._census.answers.items() if node in online}
+        answers = {node: said for node, said in self._query.answers.items() if node in online}
         self.legacy.update(node for node, said in answers.items() if said.legacy)
         if self._only_ours and not self.hosts:
             if not self._started and not all(said.ours for said in answers.values()):
@@ -281,7 +281,7 @@ class Directory:
         if newcomers or self.naming == "registered":  # A known unit may have brought a new key.
             roster = {"mode": self.roster._mode, "naming": self.naming, "keys": self._unit_of_key}
             self._store.save_roster({**roster, "units": sorted(self._units)})
-        idle = self._census.answers.keys() | self._nameless()
+        idle = self._query.answers.keys() | self._nameless()
         idle -= {*self._node_of.values(), *self._pool, *self._left_out}
         if idle := idle.intersection(self._online):
             _log.warning("Nodes %s serve no unit of this run's roster.", sorted(idle)[:5])

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 if TYPE_CHECKING:
-    from fl_naf.audit.canary import CanaryAudit
+    from fl_naf.audit.canary.run import CanaryAudit
 
 
 def canary(
@@ -31,7 +31,7 @@ def canary(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Estimate ε from canaries in a real training; exit 1 if the proved ε is refuted."""
-    from fl_naf.audit.canary import audit_canary
+    from fl_naf.audit.canary.run import audit_canary
 
     audit = audit_canary(
         data,
@@ -52,7 +52,7 @@ def canary(
 
 
 def _describe(audit: "CanaryAudit") -> str:
-    from fl_naf.audit.canary_estimate import CONFIDENCE
+    from fl_naf.audit.canary.estimate import CONFIDENCE
     from fl_naf.report.layout import round_down, round_up
 
     plan, cut = audit.plan, audit.least_exposed_cut

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import sparse
 
-from fl_naf.comparison.evaluation_tokens import Tokens
+from fl_naf.comparison.evaluation.tokens import Tokens
 
 if TYPE_CHECKING:
     from fl_naf.models.family import Family

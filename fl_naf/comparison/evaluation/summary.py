@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_naf.comparison.evaluation_tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
+from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
 
 RESAMPLES = 1000
 _BINS = 40

@@ -18,7 +18,7 @@ import torch
 from torch import from_numpy, nn
 
 from fl_naf.clients.local import Examples, LocalSGD, norm_of
-from fl_naf.clients.products import Products, quickest
+from fl_naf.clients.trainers.products import Products, quickest
 from fl_naf.errors import InputError
 from fl_naf.models.lstm import WordLSTM
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fl_naf import wire
 from fl_naf.errors import InputError
-from fl_naf.strategies.weights import Weights
+from fl_naf.training.weights import Weights
 
 
 class Preconditioner:

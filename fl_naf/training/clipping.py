@@ -6,9 +6,9 @@ import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from fl_naf import wire
-from fl_naf.strategies.messages import reply_arrays
-from fl_naf.strategies.preconditioner import Preconditioner
-from fl_naf.strategies.weights import Weights
+from fl_naf.strategies.aggregators.messages import reply_arrays
+from fl_naf.training.preconditioner import Preconditioner
+from fl_naf.training.weights import Weights
 
 _HOST_ROUNDING = 1 + 1e-5  # A host adds its updates up in float32.
 

@@ -13,14 +13,14 @@ from flwr.serverapp.strategy import Result
 
 from fl_naf import wire
 from fl_naf.errors import InputError, describe_differences
-from fl_naf.strategies import optimizer
-from fl_naf.strategies.clipped_sum import ClippedSum
-from fl_naf.strategies.messages import MetricMean
-from fl_naf.strategies.preconditioner import Preconditioner
-from fl_naf.strategies.randomness import Randomness
-from fl_naf.strategies.recipe import Recipe
-from fl_naf.strategies.store import Store
-from fl_naf.strategies.weights import Weights
+from fl_naf.strategies.aggregators.messages import MetricMean
+from fl_naf.training import optimizer
+from fl_naf.training.checkpoints import Store
+from fl_naf.training.clipping import ClippedSum
+from fl_naf.training.preconditioner import Preconditioner
+from fl_naf.training.randomness import Randomness
+from fl_naf.training.spec import ModelSpec
+from fl_naf.training.weights import Weights
 
 _log = logging.getLogger("flwr")
 _BLOCK = 1 << 16  # Values that stay in the processor's cache from noise to step.
@@ -43,16 +43,16 @@ class Track:
     """
 
     def __init__(
-        self, name: str, recipe: Recipe, initial: ArrayRecord, last_round: int, store: Store
+        self, name: str, spec: ModelSpec, initial: ArrayRecord, last_round: int, store: Store
     ) -> None:
-        self.name, self.recipe, self.last_round, self._store = name, recipe, last_round, store
-        self._stream = recipe.stream()
-        self._weights = Weights(initial, recipe.frozen)
-        self._slots = optimizer.initial_slots(recipe.optimizer, self._weights.vector)
-        self.preconditioner = Preconditioner(recipe.preconditioner, self._weights)
+        self.name, self.spec, self.last_round, self._store = name, spec, last_round, store
+        self._stream = spec.stream()
+        self._weights = Weights(initial, spec.frozen)
+        self._slots = optimizer.initial_slots(spec.optimizer, self._weights.vector)
+        self.preconditioner = Preconditioner(spec.preconditioner, self._weights)
         self.sum = ClippedSum(self._weights, self.preconditioner)
-        self.randomness = Randomness.create(recipe.seed, self._stream)
-        self.clip_norm = recipe.clip_norm or math.inf
+        self.randomness = Randomness.create(spec.seed, self._stream)
+        self.clip_norm = spec.clip_norm or math.inf
         self.completed = 0
         self.history: dict[str, dict[int, dict[str, Any]]] = {kind: {} for kind in _HISTORIES}
         self._committed_at = -math.inf
@@ -63,11 +63,11 @@ class Track:
 
     def open_round(self, units: list[str], blocks: np.ndarray) -> list[str]:
         """Begin the next round, and return its cohort."""
-        plan, server_round = self.recipe.plan, self.completed + 1
+        plan, server_round = self.spec.plan, self.completed + 1
         if plan:
             chosen = self.randomness.poisson_cohort(server_round, blocks, plan.sampling_rate)
         else:
-            chosen = self.randomness.fixed_cohort(server_round, blocks, int(self.recipe.cohort))
+            chosen = self.randomness.fixed_cohort(server_round, blocks, int(self.spec.cohort))
         self._sampled = len(chosen)
         self.sum.begin(self.released, self.clip_norm)
         self.client_metrics = MetricMean()
@@ -75,7 +75,7 @@ class Track:
 
     def config(self, hosted_units: list[str] | None) -> dict[str, Any]:
         """The config of a train message in the open round."""
-        config = {**self.recipe.train_config, wire.ROUND: self.completed + 1}
+        config = {**self.spec.train_config, wire.ROUND: self.completed + 1}
         config[wire.STREAM] = self._stream
         if hosted_units is not None:
             config |= {wire.UNITS: hosted_units, wire.CLIP_NORM: float(self.clip_norm)}
@@ -85,11 +85,11 @@ class Track:
 
     def close_round(self) -> None:
         """Turn the round's sum into the next model, commit it, and only then release it."""
-        plan, server_round = self.recipe.plan, self.completed + 1
+        plan, server_round = self.spec.plan, self.completed + 1
         metrics = self.client_metrics.marked()
         if plan:
             noise = self.randomness.noise(server_round)
-            growth = self.clip_norm / plan.clip_norm if self.recipe.steady_steps else 1
+            growth = self.clip_norm / plan.clip_norm if self.spec.steady_steps else 1
             self._step(plan.cohort * growth, noise, plan.update_noise_std(self.clip_norm))
             metrics["clip-norm"] = self.clip_norm
             if plan.clip_quantile is not None:
@@ -113,7 +113,7 @@ class Track:
         about = {
             "settings": self._identity(),
             "completed": self.completed,
-            "clip_norm": self.recipe.clip_norm and self.clip_norm,
+            "clip_norm": self.spec.clip_norm and self.clip_norm,
             "ledger": self._ledger(),
             "key": self.randomness.key.hex(),
             "seeded": self.randomness.seeded,
@@ -127,8 +127,8 @@ class Track:
         del self.sum
         self.commit()
         about = {
-            "method": self.recipe.method,
-            "publishable": self.recipe.plan is not None,
+            "method": self.spec.method,
+            "publishable": self.spec.plan is not None,
             "seeded": self.randomness.seeded,
             "rounds": self.completed,
             "ledger": self._ledger(),
@@ -144,7 +144,7 @@ class Track:
         return Result(arrays=self.released, **histories)
 
     def _step(self, divisor: float, noise: np.random.Generator | None, deviation: float) -> None:
-        vector, horizon = self._weights.vector, self.recipe.rounds or self.last_round
+        vector, horizon = self._weights.vector, self.spec.rounds or self.last_round
         if self.preconditioner and noise is not None:  # It mixes blocks, so needs all their noise.
             self.sum.total += deviation * noise.standard_normal(vector.size)
             self.preconditioner.after_noise(self.sum.total)
@@ -157,7 +157,7 @@ class Track:
             mean = (total / divisor).astype(vector.dtype)
             slots = {key: slot[span] for key, slot in self._slots.items()}
             optimizer.step(
-                self.recipe.optimizer, vector[span], slots, mean, self.completed + 1, horizon
+                self.spec.optimizer, vector[span], slots, mean, self.completed + 1, horizon
             )
 
     def _note_round(self) -> None:
@@ -167,19 +167,19 @@ class Track:
         if failed and not self._warned:
             # Logs are streamed and passed around, and a reason names a member of the cohort.
             secret = "The reason is in private/rounds.jsonl, and in the strategy's private_log."
-            why = secret if self.recipe.plan else repr(reasons[0])
+            why = secret if self.spec.plan else repr(reasons[0])
             _log.warning("%s: an update failed, and added zero. %s", self.name, why)
             self._warned = True
 
     def _ledger(self) -> dict[str, Any] | None:
-        plan = self.recipe.plan
+        plan = self.spec.plan
         return {"plan": asdict(plan), "releases": self.completed} if plan else None
 
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to be resumed."""
         layout = [(key, shape, dtype.name) for key, (shape, dtype) in self._weights.layout.items()]
         digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:12]
-        identity = {**self.recipe.settings(), "the arrays' names, shapes and types": digest}
+        identity = {**self.spec.settings(), "the arrays' names, shapes and types": digest}
         if self.preconditioner:
             identity["the preconditioner"] = self.preconditioner.digest()
         return identity

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from fl_naf.clients.local import Examples, LocalSGD, LossFn, norm_of
-from fl_naf.clients.snapshot import Snapshot
+from fl_naf.clients.trainers.snapshot import Snapshot
 from fl_naf.errors import InputError
 
 

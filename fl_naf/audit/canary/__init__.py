@@ -1,0 +1,1 @@
+"""Audit a DP training from outside."""

@@ -1,0 +1,1 @@
+"""Trainers: units and a model in, the sum of their clipped updates out."""

@@ -1,0 +1,1 @@
+"""Score a run's models, and the decoders over them."""

@@ -1,0 +1,1 @@
+"""Which units exist, and where they live."""
