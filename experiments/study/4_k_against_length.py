@@ -26,7 +26,7 @@ def draw(found):
 
 def main():
     with study(__doc__, "study-4.png") as done:
-        models = Models(done.run, done.run.settings["device"])
+        models = Models(done.run, done.run.config.device)
         decoder, measure = models.decoder(Method("cp-delta-max")), done.measure
         found = estimate_kl(
             decoder,

@@ -23,7 +23,7 @@ LABELS = {
 
 def measure(done):
     """(setting, value, against the safe models as trained) to its estimate of k and its loss."""
-    models, prompts = Models(done.run, done.run.settings["device"]), done.prompts()
+    models, prompts = Models(done.run, done.run.config.device), done.prompts()
     texts, [partner, *_] = done.held_out(), done.run.names("dp-fedavg")
     sizes = {"lengths": [done.measure["length"]], "samples": done.measure["samples"]}
     known, found = {}, {}

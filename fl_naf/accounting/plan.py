@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from fl_naf.accounting.calibration import LEAST_NOISE, least_noise
 from fl_naf.accounting.composition import COARSE, Composition, spending_curve
@@ -13,8 +17,12 @@ from fl_naf.accounting.gaussian import SampledGaussian
 from fl_naf.accounting.guarantee import Guarantee
 from fl_naf.errors import InputError, check_count, check_number
 
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
+
 _CLIP_RANGE = 1e6  # An adaptive clip norm stays within this factor of its start.
 _LARGEST_COUNT = 10**12
+_BLOCK = 1 << 16  # So many values of noise stay in the processor's cache.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,8 @@ class PrivacyPlan:
         The deviation of the noise on the count of unclipped units. By default, the larger of
         ``cohort / 20`` and `noise_multiplier`.
     """
+
+    kind: ClassVar[str] = "independent"  # Each mechanism is a class with a kind of its own.
 
     population: int
     cohort: float
@@ -156,6 +166,37 @@ class PrivacyPlan:
         """The probability that a round samples a given unit."""
         return self.cohort / self.population
 
+    def takes_part(self, server_round: int, draws: np.ndarray) -> np.ndarray:
+        """Which units are in the round's cohort, given a secret uniform 64-bit draw for each."""
+        return draws < int(self.sampling_rate * 2**64)
+
+    def add_noise(
+        self, total: np.ndarray, centred_count: float, clip_norm: float, source: np.random.Generator
+    ) -> float:
+        """Add a round's noise to the sum `total`, in place. Return the count, with its noise."""
+        deviation = self.update_noise_std(clip_norm)
+        for start in range(0, total.size, _BLOCK):
+            block = total[start : start + _BLOCK]
+            block += deviation * source.standard_normal(block.size)
+        if self.clip_quantile is None:
+            return math.nan  # No noise is set aside for the count, so it is not given out.
+        return centred_count + self.count_noise_std * source.standard_normal()
+
+    def describe(self) -> str:
+        """The mechanism, as a phrase for a table's notes."""
+        return (
+            f"Poisson sampling of {self.cohort:,.10g} in {self.population:,} units, "
+            f"{self.rounds:,} round{'s' * (self.rounds != 1)}"
+        )
+
+    def dp_event(self) -> DpEvent:
+        """The whole training, as dp-accounting describes one."""
+        from dp_accounting import dp_event
+
+        noise = dp_event.GaussianDpEvent(self.noise_multiplier)
+        one_round = dp_event.PoissonSampledDpEvent(self.sampling_rate, noise)
+        return dp_event.SelfComposedDpEvent(one_round, self.rounds)
+
     def guarantee(self, group: int = 1, rounds: int | None = None) -> Guarantee:
         """What holds for a work in `group` units, after `rounds` (by default, all of them)."""
         stage = self._stage(group, self.rounds if rounds is None else rounds)
@@ -210,6 +251,23 @@ class PrivacyPlan:
             )
         rounds = _check_size("rounds", rounds, at_least=0)
         return SampledGaussian(self.sampling_rate, self.noise_multiplier, rounds, group)
+
+
+_KINDS = {plan.kind: plan for plan in (PrivacyPlan,)}
+
+
+def stored_plan(plan: PrivacyPlan) -> dict[str, Any]:
+    """`plan` as a ledger or a run holds it."""
+    return {"kind": plan.kind, **asdict(plan)}
+
+
+def load_plan(stored: Mapping[str, Any]) -> PrivacyPlan:
+    """The plan that was stored. One with no kind has independent noise."""
+    fields = dict(stored)
+    kind = fields.pop("kind", PrivacyPlan.kind)
+    if kind not in _KINDS:
+        raise InputError(f"This fl-naf cannot account for {kind!r} noise. Upgrade fl-naf.")
+    return _KINDS[kind](**fields)
 
 
 def _check_size(name: str, value: object, *, at_least: int) -> int:

@@ -16,6 +16,7 @@ from fl_naf import progress
 from fl_naf.audit import planting
 from fl_naf.audit.planting import Sample
 from fl_naf.comparison import train
+from fl_naf.comparison.config import read_settings
 from fl_naf.data import Corpus, prepare
 from fl_naf.decoding import Decoder, Method
 from fl_naf.decoding.generation import strict
@@ -23,7 +24,7 @@ from fl_naf.errors import InputError, check_count
 from fl_naf.files import read_json, write_json
 from fl_naf.runs import Run
 from fl_naf.runs.decoders import PRETRAINED, Models
-from fl_naf.runs.settings import Settings, read_settings
+from fl_naf.runs.settings import Settings
 from fl_naf.units import shard_of
 
 FORMAT = 1
@@ -143,7 +144,7 @@ def measure_repetition(
     """
     check_count("held_out", held_out, at_least=0)
     samples, unseen = _samples(run)
-    models, corpus = Models(run, run.settings["device"]), run.corpus()
+    models, corpus = Models(run, run.config.device), run.corpus()
     firsts = (run.family.sequences(corpus, unit, 1) for unit in corpus.units("test"))
     rows = islice((row for rows in firsts for row in rows), 0 if greedy else held_out)
     test = [[int(token) for token in row if token != run.family.pad] for row in rows]

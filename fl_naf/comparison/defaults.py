@@ -11,7 +11,7 @@ from typing import Any
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.errors import InputError
 from fl_naf.models.lstm import PRESETS
-from fl_naf.runs.settings import DPTraining, Settings
+from fl_naf.runs.settings import DPSettings, Settings
 
 # How far noise alone may carry each weight in a whole run: one deviation, for a hidden size of 192.
 _WALK = {"whitened": 0.03, "warm": 0.06, "cold": 0.1}
@@ -45,10 +45,8 @@ def complete(given: dict[str, Any], public_units: int) -> Settings:
     for name, table in tables.items():
         if not lstm:  # A pretrained model needs gentle steps.
             table |= {"client_lr": 0.02, "optimizer": "sgd"}
-        table |= {key: value for key, value in given.get(name, {}).items() if value is not None}
+        table |= given.get(name, {})
         table.setdefault("warmup_rounds", min(table["rounds"] // 10, 10))
-        table.setdefault("decay_share", 0.3)
-        table.setdefault("frozen", [])
         if name != "dp":
             table.setdefault("server_lr", _plain_server_lr(table, lstm))
     return Settings.model_validate({"warm_start": warm_start, **given, **tables})
@@ -63,7 +61,7 @@ def _plain_server_lr(table: dict[str, Any], lstm: bool) -> float:
     return round(min(0.15 * table["cohort"], 5) * min(table["rounds"] / 50, 1), 4)
 
 
-def noise_walk(plan: PrivacyPlan, training: DPTraining, server_lr: float) -> float:
+def noise_walk(plan: PrivacyPlan, training: DPSettings, server_lr: float) -> float:
     """The deviation by which noise alone moves every weight, over the whole run."""
     if training.optimizer == "adam":  # It rescales a noisy coordinate to deviation 1.
         return server_lr * math.sqrt(plan.rounds)
@@ -102,6 +100,6 @@ def _tolerable_walk(settings: Settings) -> float:
     return _WALK[start] * math.sqrt(192 / PRESETS[settings.model].hidden)
 
 
-def _gain(training: DPTraining) -> float:
+def _gain(training: DPSettings) -> float:
     """How many times over momentum applies each update, in the end."""
-    return 1 / (1 - (training.momentum or 0)) if training.optimizer == "momentum" else 1
+    return 1 / (1 - training.momentum) if training.optimizer == "momentum" else 1

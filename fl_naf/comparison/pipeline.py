@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -15,19 +15,18 @@ from threadpoolctl import threadpool_limits
 
 from fl_naf import files
 from fl_naf.clients.local import usable_device
+from fl_naf.comparison.config import Config, read_settings
 from fl_naf.comparison.evaluation.results import evaluate
 from fl_naf.comparison.planning import open_run
 from fl_naf.comparison.training import is_trained, run_client_app, train_models
 from fl_naf.errors import InputError
+from fl_naf.paths import RunPaths
 from fl_naf.report import write_report
 from fl_naf.report.rows import Row
 from fl_naf.runs import Run
-from fl_naf.runs.settings import read_settings
 from fl_naf.simulation import LocalGrid
 from fl_naf.simulation.local_grid import core_count
 from fl_naf.simulation.offline import run_offline
-
-Config = Mapping[str, Any] | str | PathLike[str] | None
 
 
 def compare(
@@ -55,7 +54,7 @@ def compare(
         Keys of the config, which they override.
     """
     with _trained(data, Path(out), read_settings(config, settings), grid) as run:
-        evaluate(run, device=run.settings["device"])
+        evaluate(run, device=run.config.device)
         return write_report(run)
 
 
@@ -93,23 +92,24 @@ def _trained(data: Any, out: Path, given: dict[str, Any], grid: Grid | None) -> 
 
 
 def _check_folder(out: Path) -> None:
-    if out.is_dir() and not (out / "run.json").exists():
+    paths = RunPaths(out)
+    if out.is_dir() and not paths.run.exists():
         others = {entry.name for entry in out.iterdir() if not entry.name.startswith(".")}
-        if others := others - {"private", "vocabulary.json"}:
+        if others := others - {paths.private.name, paths.vocabulary.name}:
             raise InputError(
                 f"{out} is not a run folder, and holds {min(others)}. Choose a new or empty --out."
             )
 
 
 def _train(run: Run, grid: Grid | None) -> None:
-    if grid is None and run.settings["runtime"] == "flower":
+    if grid is None and run.config.runtime == "flower":
         run_offline("fl_naf.comparison.ray_runtime", str(run.path.resolve()))
         return
     with quiet_server():
         if grid is not None:
             train_models(run, grid)
             return
-        workers = run.settings["workers"] or core_count()
+        workers = run.config.workers or core_count()
         with LocalGrid(run_client_app(run), workers, workers=workers) as local:
             train_models(run, local)
 

@@ -9,6 +9,7 @@ from typing import Any
 from fl_naf import progress
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults
+from fl_naf.comparison.config import merge
 from fl_naf.comparison.source import find_corpus
 from fl_naf.data import Corpus
 from fl_naf.errors import InputError, describe_differences
@@ -16,18 +17,22 @@ from fl_naf.files import read_json, write_json
 from fl_naf.models.family import load_family
 from fl_naf.models.huggingface import PREFIX
 from fl_naf.models.lstm import PRESETS
+from fl_naf.paths import RunPaths
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
-from fl_naf.runs.settings import TABLES, Settings, flatten, merge
+from fl_naf.runs.settings import TABLES, Settings
 from fl_naf.training.weights import match_keys
 from fl_naf.units import name_hash, shard_of
 
-_NOT_STORED = {"seed", "cohort", "rounds", "frozen"}  # A secret, and what the tables now hold.
+# These change where the work is done, or what is measured afterwards, but no model.
+_CHANGEABLE = {"runtime", "workers", "device", "kappa", "test_units"}
 
 
 def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
     """The run in `out`, begun now if it is new. Nothing has been trained when this refuses."""
-    if (out / "run.json").exists():
-        return _resume(data, Run.open(out), given)
+    given = dict(given)
+    seed = given.pop("seed", None)
+    if RunPaths(out).run.exists():
+        return _resume(data, Run.open(out), given, seed)
     model = given.get("model", "small")
     if model not in PRESETS and not model.startswith(PREFIX):
         load_family(model)  # Refuses the name, before the data is read.
@@ -36,22 +41,22 @@ def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
         warnings.warn(warning, stacklevel=1)
     settings = defaults.complete(given, len(corpus.units("public")))
     _check_sizes(corpus, settings)
-    stored = settings.model_dump(exclude=_NOT_STORED)
-    run = Run(out, stored, settings.seed is not None, corpus.summary, _models(corpus, settings))
+    models = _models(corpus, settings)
+    run = Run(out, settings.model_dump(), seed is not None, corpus.summary, models)
     if model in PRESETS:
-        corpus.vocabulary(PRESETS[model].words).save(out / "vocabulary.json")
+        corpus.vocabulary(PRESETS[model].words).save(run.paths.vocabulary)
     keys = list(run.family.build().state_dict())
-    for table in TABLES:
-        if len(match_keys(keys, stored[table]["frozen"])) == len(keys):
-            raise InputError(f"{table}.frozen leaves nothing to train.")
-    write_json(_source_file(out), {"format": FORMAT, **source, "seed": settings.seed})
+    for name, table in settings.tables().items():
+        if len(match_keys(keys, table.frozen)) == len(keys):
+            raise InputError(f"{name}.frozen leaves nothing to train.")
+    write_json(run.paths.source, {"format": FORMAT, **source, "seed": seed})
     run.save()
     return run
 
 
 def stored_seed(run: Run) -> int | None:
     """The run's seed, which only `private/` holds."""
-    return read_json(_source_file(run.path), FORMAT)["seed"]
+    return read_json(run.paths.source, FORMAT)["seed"]
 
 
 def split_public(corpus: Corpus) -> tuple[list[str], list[str]]:
@@ -62,33 +67,35 @@ def split_public(corpus: Corpus) -> tuple[list[str], list[str]]:
     return [unit for unit in units if unit not in held_back], sorted(held_back)
 
 
-def _source_file(out: Path) -> Path:
-    return out / "private" / "source.json"
-
-
-def _resume(data: Any, run: Run, given: dict[str, Any]) -> Run:
-    if not _source_file(run.path).exists():
+def _resume(data: Any, run: Run, given: dict[str, Any], seed: int | None) -> Run:
+    if not run.paths.source.exists():
         raise InputError(
             f"{run.path} has lost its private folder, so it cannot be resumed. "
             "`fl-naf report` still opens it. To train, choose another --out."
         )
-    stored = read_json(_source_file(run.path), FORMAT)
-    before = Settings.model_validate(run.settings).model_dump(exclude=_NOT_STORED)
-    settings = Settings.model_validate(merge(before, given)).model_dump(exclude=_NOT_STORED)
-    differences = describe_differences(flatten(before), flatten(settings))
-    if given.get("seed", stored["seed"]) != stored["seed"]:
+    stored = read_json(run.paths.source, FORMAT)
+    settings = Settings.model_validate(merge(run.settings, given))
+    differences = describe_differences(_flattened(run.config), _flattened(settings))
+    if seed not in (None, stored["seed"]):
         differences.append("the seed is not the same")
     if differences:
         raise InputError(
             f"{run.path} was begun with other settings: {'; '.join(differences)}. "
             "Resume it as it was, or choose another --out."
         )
-    _, source = find_corpus(data, run.path, stored, settings)
-    write_json(_source_file(run.path), {**stored, **source})
+    _, source = find_corpus(data, run.path, stored, settings.model_dump())
+    write_json(run.paths.source, {**stored, **source})
     progress.say(f"Resuming {run.path}")
-    run = replace(run, settings=settings)
+    run = replace(run, settings=settings.model_dump())
     run.save()
     return run
+
+
+def _flattened(settings: Settings) -> dict[str, Any]:
+    """The settings that shape the models, under dotted names."""
+    flat = settings.model_dump(exclude={*TABLES, *_CHANGEABLE})
+    tables = settings.tables().items()
+    return flat | {f"{name}.{key}": value for name, table in tables for key, value in table}
 
 
 def _check_sizes(corpus: Corpus, settings: Settings) -> None:
@@ -124,7 +131,7 @@ def _models(corpus: Corpus, settings: Settings) -> tuple[TrainedModel, ...]:
     if settings.warm_start:
         public = plain("public", "public")
         models.insert(0, replace(public, cohort=min(public.cohort, len(split_public(corpus)[0]))))
-    dp: Any = settings.dp
+    dp = settings.dp
     for epsilon in settings.epsilon:
         name = f"dp-eps{epsilon:g}"
         plan = PrivacyPlan.calibrate(

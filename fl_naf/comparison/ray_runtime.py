@@ -18,7 +18,7 @@ from fl_naf.simulation.offline import serve_parent
 
 def _simulate(folder: str) -> None:
     run = Run.open(folder)
-    workers = run.settings["workers"] or core_count()
+    workers = run.config.workers or core_count()
     server_app, finished = ServerApp(), []
 
     @server_app.main()
@@ -26,7 +26,7 @@ def _simulate(folder: str) -> None:
         train_models(run, grid)
         finished.append(True)
 
-    gpus = 1 / workers if run.settings["device"].startswith("cuda") else 0.0
+    gpus = 1 / workers if run.config.device.startswith("cuda") else 0.0
     attached = os.environ["RAY_ADDRESS"] != "local"  # A cluster decides its own size.
     # The function is deprecated, but `flwr run` exits 0 when the ServerApp fails.
     logging.getLogger("flwr").addFilter(lambda record: "DEPRECATED" not in str(record.msg))

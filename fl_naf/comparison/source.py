@@ -9,16 +9,17 @@ from fl_naf import progress
 from fl_naf.data import Corpus, prepare
 from fl_naf.data.describe import describe
 from fl_naf.errors import InputError
-from fl_naf.runs.settings import READING
+from fl_naf.paths import RunPaths
 
 BUILT_IN = "docstrings"
+_READING = ("unit_field", "text_field", "encoding", "vocabulary", "date_split_test", "one_site")
 
 
 def find_corpus(
     data: Any, out: Path, stored: dict[str, Any] | None, settings: dict[str, Any]
 ) -> tuple[Corpus, dict[str, Any]]:
     """The corpus for `data`, and the record of it to keep. `stored` is that of a begun run."""
-    fields = {key: settings[key] for key in READING if settings.get(key)}
+    fields = {key: settings[key] for key in _READING if settings.get(key)}
     if data is None and not stored:
         data = BUILT_IN
     if isinstance(data, list) and len(data) == 1 and isinstance(data[0], str | os.PathLike):
@@ -39,7 +40,7 @@ def find_corpus(
             place, signature = stored["corpus"], stored["signature"]
             corpus = Corpus.open(out / place)
         else:
-            place = "private/corpus"
+            place = RunPaths(Path()).corpus.as_posix()
             corpus = _prepare(data, out / place, stored, fields)
     _check_same(corpus, out, stored)
     return corpus, {"corpus": place, "fingerprint": corpus.fingerprint, "signature": signature}

@@ -21,6 +21,7 @@ from fl_naf.comparison.planning import split_public, stored_seed
 from fl_naf.data import Corpus
 from fl_naf.files import read_arrays, write_arrays, write_json
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
+from fl_naf.runs.settings import ModelSettings
 from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, ServerOptimizer, UnitFedAvg
 from fl_naf.strategies.base import StrategyOptions, UnitStrategy
 from fl_naf.training.checkpoints import Store
@@ -34,14 +35,14 @@ _OVERHEAD_IN_SENTENCES = 4  # What a unit costs besides its text: copying and cl
 
 def run_client_app(run: Run) -> ClientApp:
     """The ClientApp of a node that can train any unit of the run's corpus."""
-    load_unit = partial(run.family.sequences, run.corpus(), limit=run.settings["max_sentences"])
-    return make_client_app(run.family.build, load_unit, device=run.settings["device"])
+    load_unit = partial(run.family.sequences, run.corpus(), limit=run.config.max_sentences)
+    return make_client_app(run.family.build, load_unit, device=run.config.device)
 
 
 def is_trained(run: Run) -> bool:
     """Whether every model is finished."""
-    files = [run.path / "models" / f"{model.name}.safetensors" for model in run.models]
-    return all(file.exists() for file in (*files, run.path / "curves.json"))
+    files = [run.paths.model(model.name) for model in run.models]
+    return all(file.exists() for file in (*files, run.paths.curves))
 
 
 def train_models(run: Run, grid: Grid) -> None:
@@ -63,11 +64,11 @@ def train_models(run: Run, grid: Grid) -> None:
         progress.say(f"Warm start on {len(warm_units):,} public units")
         work = _work(run, corpus, "public")
         roster = Roster.pooled({unit: work[unit] for unit in warm_units})
-        start(public, roster=roster, folder=run.path / "private" / "warm-start")
+        start(public, roster=roster, folder=run.paths.warm_start)
         arrays = results["public"].arrays
         about = {"method": "public", "publishable": False, "rounds": public[0].rounds}
         Store(run.path).save_model("public", {k: wire.decode(a) for k, a in arrays.items()}, about)
-        if run.settings["dp"].get("whiten") and run.settings["epsilon"]:
+        if run.config.dp.whiten and run.config.epsilon:
             matrices |= _preconditioner(run, corpus, warm_units)
     work = _work(run, corpus, "train")
     others = [model for model in run.models if model.method != "public"]
@@ -77,30 +78,30 @@ def train_models(run: Run, grid: Grid) -> None:
         name: {r: dict(metrics) for r, metrics in result.evaluate_metrics_serverapp.items()}
         for name, result in results.items()
     }
-    write_json(run.path / "curves.json", {"format": FORMAT, "curves": points})
+    write_json(run.paths.curves, {"format": FORMAT, "curves": points})
 
 
 def _table(model: TrainedModel) -> str:
     return "dp" if model.plan else model.method
 
 
-def _train_config(run: Run, table: Mapping[str, Any]) -> dict[str, Any]:
+def _train_config(run: Run, table: ModelSettings) -> dict[str, Any]:
     return {
-        "lr": table["client_lr"],
-        "batch-size": table["batch_size"],
-        "local-epochs": table["local_epochs"],
-        "max-examples": run.settings["max_sentences"],
+        "lr": table.client_lr,
+        "batch-size": table.batch_size,
+        "local-epochs": table.local_epochs,
+        "max-examples": run.config.max_sentences,
     }
 
 
 def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[str, np.ndarray]:
     """The DP models' preconditioner. It is stored, since another machine would round otherwise."""
-    file, table = run.path / "private" / "preconditioner.safetensors", run.settings["dp"]
+    file, table = run.paths.preconditioner, run.config.dp
     if not file.exists():
         progress.say("Whitening DP's updates, by those of public units")
         model, sgd = run.load("public").cpu(), LocalSGD.from_config(_train_config(run, table))
         keys = list(model.state_dict())
-        frozen = match_keys(keys, table["frozen"])
+        frozen = match_keys(keys, table.frozen)
         trained = [key for key in keys if key not in frozen]
         units = by_hash(public_units)[: whitening.UNITS]
         rows = (run.family.sequences(corpus, unit, sgd.max_examples) for unit in units)
@@ -110,28 +111,32 @@ def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[s
 
 
 def _strategy(run: Run, model: TrainedModel, matrices: Mapping[str, np.ndarray]) -> UnitStrategy:
-    table: Mapping[str, Any] = run.settings[_table(model)]
+    table = run.config.tables()[_table(model)]
     options: StrategyOptions = {
         "optimizer": ServerOptimizer(
-            table["optimizer"],
+            table.optimizer,
             learning_rate=model.server_lr,
-            momentum=table["momentum"],
-            warmup_rounds=table["warmup_rounds"],
-            decay_share=table["decay_share"],
+            momentum=table.momentum,
+            warmup_rounds=table.warmup_rounds,
+            decay_share=table.decay_share,
         ),
         "train_config": _train_config(run, table),
-        "frozen": table["frozen"],
+        "frozen": table.frozen,
     }
     if model.plan:
         return DPFedAvg(model.plan, preconditioner=matrices, steady_steps=True, **options)
-    plain = {"cohort": model.cohort, "rounds": model.rounds, "clip_norm": table["clip_norm"]}
+    plain: dict[str, Any] = {
+        "cohort": model.cohort,
+        "rounds": model.rounds,
+        "clip_norm": table.clip_norm,
+    }
     if model.shard:
-        return SafeModels(run.settings["shards"], **plain, **options)
+        return SafeModels(run.config.shards, **plain, **options)
     return UnitFedAvg(**plain, **options)
 
 
 def _work(run: Run, corpus: Corpus, split: Split) -> dict[str, float]:
-    sentences = np.minimum(corpus.sentence_counts(split), run.settings["max_sentences"])
+    sentences = np.minimum(corpus.sentence_counts(split), run.config.max_sentences)
     work = (sentences + _OVERHEAD_IN_SENTENCES).tolist()
     return dict(zip(corpus.units(split), work, strict=True))
 

@@ -48,7 +48,7 @@ def answer(findings: Findings) -> Answer:
 
 def overview(findings: Findings) -> tuple[list[float], dict[float, list[Choice | None]]]:
     """The same question at other lengths and limits: the limits, and the winners by length."""
-    limits = sorted({findings.k_max, *map(float, findings.run.settings["epsilon"])})
+    limits = sorted({findings.k_max, *map(float, findings.run.config.epsilon)})
     winners: dict[float, list[Choice | None]] = {}
     for length in sorted({findings.tokens, *_LENGTHS}):
         ranked = [choice for choice in findings.ranked(length) if math.isfinite(choice.loss)]

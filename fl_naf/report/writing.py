@@ -45,7 +45,7 @@ def write_report(run: Run, *, tokens: int = 1000, k_max: float | None = None) ->
 
     check_question(tokens, k_max)
     if k_max is None:
-        k_max = median_high(run.settings["epsilon"] or [_K_MAX_WITHOUT_DP])
+        k_max = median_high(run.config.epsilon or [_K_MAX_WITHOUT_DP])
     findings = Findings(run, read_results(run), tokens, float(k_max))
     say("Writing the report")
     write_tables(findings.rows, run.path)

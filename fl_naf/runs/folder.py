@@ -8,9 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fl_naf.accounting import PrivacyPlan
+from fl_naf.accounting.plan import PrivacyPlan, load_plan, stored_plan
 from fl_naf.errors import InputError
 from fl_naf.files import read_arrays, read_json, write_json
+from fl_naf.paths import RunPaths
+from fl_naf.runs.settings import Settings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from fl_naf.models.family import Family
 
 FORMAT = 1
-Method = Literal["public", "unprotected", "safe", "dp-fedavg"]
+TrainingMethod = Literal["public", "unprotected", "safe", "dp-fedavg"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class TrainedModel:
     """One model of a run: `public`, `unprotected`, `safe-1`, `dp-eps8` and so on."""
 
     name: str
-    method: Method
+    method: TrainingMethod
     cohort: int
     rounds: int
     shard: int | None = None
@@ -63,11 +65,11 @@ class Run:
     def open(cls, path: str | PathLike[str]) -> Run:
         """Open the folder that `fl-naf compare --out` named."""
         path = Path(path)
-        if not (path / "run.json").is_file():
+        if not (RunPaths(path).run).is_file():
             raise InputError(f"{path} is not a run folder. Make one with `fl-naf compare --out`.")
-        stored = read_json(path / "run.json", FORMAT)
+        stored = read_json(RunPaths(path).run, FORMAT)
         models = tuple(
-            TrainedModel(**{**model, "plan": model["plan"] and PrivacyPlan(**model["plan"])})
+            TrainedModel(**{**model, "plan": model["plan"] and load_plan(model["plan"])})
             for model in stored["models"]
         )
         return cls(path, stored["settings"], stored["seeded"], stored["data"], models)
@@ -75,9 +77,21 @@ class Run:
     def save(self) -> None:
         """Write `run.json`."""
         fields = {key: value for key, value in asdict(self).items() if key != "path"}
-        write_json(self.path / "run.json", {"format": FORMAT, **fields})
+        for model, stored in zip(self.models, fields["models"], strict=True):
+            stored["plan"] = model.plan and stored_plan(model.plan)
+        write_json(self.paths.run, {"format": FORMAT, **fields})
 
-    def names(self, method: Method) -> list[str]:
+    @property
+    def paths(self) -> RunPaths:
+        """Where the run's files lie."""
+        return RunPaths(self.path)
+
+    @cached_property
+    def config(self) -> Settings:
+        """`settings`, as attributes with types."""
+        return Settings.model_validate(self.settings)
+
+    def names(self, method: TrainingMethod) -> list[str]:
         """The names of the models trained by `method`."""
         return [model.name for model in self.models if model.method == method]
 
@@ -86,20 +100,20 @@ class Run:
         """The architecture and tokeniser that all the run's models share."""
         from fl_naf.models.family import load_family
 
-        return load_family(self.settings["model"], self.path / "vocabulary.json")
+        return load_family(self.config.model, self.paths.vocabulary)
 
     def load(self, name: str) -> nn.Module:
         """The finished model called `name`, in evaluation mode."""
         import torch
 
         model = self.family.build()
-        arrays, _ = self._model_file(name)
+        arrays, _ = read_arrays(self.model_file(name), FORMAT)
         model.load_state_dict({key: torch.from_numpy(array) for key, array in arrays.items()})
         return model.eval()
 
     def curve(self, name: str) -> dict[int, dict[str, float]]:
         """The model's `loss` and `accuracy` on held-back public units, by round."""
-        file = self.path / "curves.json"
+        file = self.paths.curves
         points = read_json(file, FORMAT)["curves"].get(name, {}) if file.exists() else {}
         return {int(server_round): metrics for server_round, metrics in points.items()}
 
@@ -107,7 +121,7 @@ class Run:
         """The corpus that the run was trained on. Needs `private/`."""
         from fl_naf.data import Corpus
 
-        source = self.path / "private" / "source.json"
+        source = self.paths.source
         if not source.is_file():
             raise InputError(f"This needs the run's data, and {source} is not there.")
         stored = read_json(source, FORMAT)
@@ -116,11 +130,12 @@ class Run:
             raise InputError(f"{corpus.path} is no longer the corpus that {self.path} was run on.")
         return corpus
 
-    def _model_file(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    def model_file(self, name: str) -> Path:
+        """The file of the finished model called `name`."""
         known = [model.name for model in self.models]
         if name not in known:
             raise InputError(f"{self.path} has no model {name!r}. It has {', '.join(known)}.")
-        file = self.path / "models" / f"{name}.safetensors"
+        file = self.paths.model(name)
         if not file.is_file():
             raise InputError(f"{name} is not finished. Repeat `fl-naf compare --out {self.path}`.")
-        return read_arrays(file, FORMAT)
+        return file

@@ -5,7 +5,7 @@ import pytest
 from fl_naf import InputError
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults
-from fl_naf.runs.settings import read_settings
+from fl_naf.comparison.config import read_settings
 
 CONFIG = 'model = "lstm-4m"\nrounds = 9\n\n[dp]\nrounds = 4\nclip_norm = 1\n'
 

@@ -59,12 +59,12 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
     with suppress(InputError):
         if read_json(run.path / "results.json", FORMAT).get("basis") == basis:
             return
-    corpus, family, limit = run.corpus(), run.family, run.settings["max_sentences"]
-    chosen = by_hash(corpus.units("test"))[: run.settings["test_units"]]
+    corpus, family, limit = run.corpus(), run.family, run.config.max_sentences
+    chosen = by_hash(corpus.units("test"))[: run.config.test_units]
     test = read_tokens(family, corpus, chosen, limit)
     if not len(test):
         raise InputError("No test unit has any text to score. Use data with more units.")
-    train, shards = by_hash(corpus.units("train")), run.settings["shards"]
+    train, shards = by_hash(corpus.units("train")), run.config.shards
     samples = {"test": test}
     for shard in range(1, shards + 1):
         members = [unit for unit in train if shard_of(unit, shards) == shard]
@@ -98,7 +98,7 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
 def _basis(run: Run) -> str:
     """A digest of everything that the results depend on."""
     settings = [run.settings[key] for key in ("shards", "max_sentences", "test_units")]
-    settings.append([float(kappa) for kappa in run.settings["kappa"]])
+    settings.append([float(kappa) for kappa in run.config.kappa])
     digest = hashlib.sha256(json.dumps([FORMAT, settings, run.data], sort_keys=True).encode())
     for model in run.models:
         path = run.path / "models" / f"{model.name}.safetensors"
@@ -141,7 +141,7 @@ def _score_all(
         ensemble = Ensemble(
             {name: run.load(name).to(device) for name in run.names("safe")},
             {name: run.load(name).to(device) for name in run.names("unprotected")},
-            run.settings["kappa"],
+            run.config.kappa,
         )
         for key, tokens in samples.items():
             found = over(tokens, ensemble.scores, _ENSEMBLE_WORK)

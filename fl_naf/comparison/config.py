@@ -1,0 +1,78 @@
+"""Read the settings that a user gives, in a config file and as options."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from fl_naf.data import read_text
+from fl_naf.errors import InputError
+from fl_naf.runs.settings import TABLES, Count, DPSettings, ModelSettings, Patterns, Settings
+
+Config = Mapping[str, Any] | str | PathLike[str] | None
+
+
+class _Given(Settings):
+    """What may be given but is not stored so: a secret, and keys that go into every table."""
+
+    seed: Annotated[int, Field(ge=0)] | None = None
+    cohort: Count | None = None
+    rounds: Count | None = None
+    frozen: Patterns | None = None
+
+
+def read_settings(config: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, checked. An override beats the config, and None is unset."""
+    where = ""
+    if isinstance(config, str | PathLike):
+        where, config = f"{config}: ", _read_toml(Path(config))
+    return merge(_checked(config or {}, where), _checked(overrides, ""))
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `over` on top, table by table."""
+    tables = {name: {**base.get(name, {}), **over.get(name, {})} for name in TABLES}
+    return {**base, **over, **tables}
+
+
+def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Validate one layer of settings, and move those that apply to every model into the tables."""
+    try:
+        settings = _Given.model_validate(_without_none(given)).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise InputError(where + _explain(error.errors()[0])) from None
+    for name in ("epsilon", "kappa"):
+        if len({f"{value:g}" for value in settings.get(name, [])}) < len(settings.get(name, [])):
+            raise InputError(f"{where}{name} lists one value twice. List each once.")
+    for_all = {key: settings.pop(key) for key in ("cohort", "rounds", "frozen") if key in settings}
+    return merge(dict.fromkeys(TABLES, for_all), settings)
+
+
+def _without_none(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    return {key: _without_none(value) for key, value in given.items() if value is not None}
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    path = [part for part in problem["loc"] if isinstance(part, str)]
+    name = ".".join(path)
+    if problem["type"] != "extra_forbidden":
+        wanted = problem["msg"].removeprefix("Input ").replace(" or instance of", " like")
+        return f"{name} {wanted}, not {problem['input']!r}."
+    known = {"dp": DPSettings}.get(path[0], ModelSettings) if len(path) > 1 else _Given
+    keys = list(known.model_fields)
+    if close := difflib.get_close_matches(path[-1].lower(), keys, 1):
+        return f"there is no setting {name!r}. Did you mean {close[0]!r}?"
+    return f"there is no setting {name!r}. There are {', '.join(keys)}."
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
