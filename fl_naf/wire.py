@@ -15,11 +15,10 @@ one unit, and `UNITS` if it was given a list to host.
 """
 
 import io
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 
 import numpy as np
-from flwr.app import Array
+from flwr.app import Array, ArrayRecord
 from numpy.lib import format as npy
 
 from fl_naf.units import name_hash
@@ -38,36 +37,10 @@ FAILED = "fl-naf-failed"  # How many of the units added zero because they failed
 UNCLIPPED = "fl-naf-unclipped"  # How many of the others had a norm of at most the clip norm.
 REASON = "fl-naf-reason"  # Why the first failure happened, for the private log.
 
-# Scaling and storing in float32 may lengthen a vector by a few parts in 2**24.
-_ROUNDING_MARGIN = 1 - 2.0**-21
-
 
 def unit_seed(stream: str, server_round: int, unit: str) -> int:
     """The seed of all randomness in one unit's local training."""
     return name_hash("local-training", f"{stream}\0{server_round}\0{unit}") >> 1
-
-
-def is_trained(key: str, dtype: np.dtype, frozen: Collection[str]) -> bool:
-    """Whether an array is part of an update. Any other keeps its initial value."""
-    return dtype.kind == "f" and key not in frozen
-
-
-def joint_norm(arrays: Iterable[np.ndarray]) -> float:
-    """The Euclidean norm of all `arrays` as one vector, summed in float64."""
-    total, block = 0.0, 1 << 15
-    with np.errstate(over="ignore", invalid="ignore"):
-        for array in arrays:
-            flat = array.reshape(-1)
-            for start in range(0, flat.size, block):
-                part = flat[start : start + block].astype(np.float64, copy=False)
-                total += float(np.einsum("i,i->", part, part))
-    return math.sqrt(total)
-
-
-def clip_factor(norm: float, clip_norm: float) -> float:
-    """What to multiply an update of this finite `norm` by, so that it never exceeds `clip_norm`."""
-    limit = clip_norm * _ROUNDING_MARGIN
-    return 1.0 if norm <= limit else limit / norm
 
 
 def encode(array: np.ndarray) -> Array:
@@ -87,3 +60,13 @@ def decode(array: Array) -> np.ndarray:
     shape, fortran_order, dtype = read_header(stream)
     flat = np.frombuffer(array.data, dtype, offset=stream.tell())
     return flat.reshape(shape, order="F" if fortran_order else "C")
+
+
+def record_of(arrays: Mapping[str, np.ndarray]) -> ArrayRecord:
+    """A copy of `arrays`, as Flower passes them around."""
+    return ArrayRecord({key: encode(array) for key, array in arrays.items()})
+
+
+def arrays_of(record: ArrayRecord) -> dict[str, np.ndarray]:
+    """Read-only views of the arrays in `record`."""
+    return {key: decode(array) for key, array in record.items()}

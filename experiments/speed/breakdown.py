@@ -27,7 +27,7 @@ def seconds_by_part(profile):
 
     recurrent = spent("products.py", "thin_forward", "thin_backward")
     wide = spent("products.py", "forward", "backward", "outer")
-    steps, units = spent("lstm.py", "_step"), spent("host.py", "train")
+    steps, units = spent("lstm.py", "_step"), spent("base.py", "clipped_sum")
     return {
         "wide matrix products": wide,
         "recurrent products": recurrent,

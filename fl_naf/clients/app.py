@@ -20,15 +20,16 @@ from fl_naf.clients.local import (
     Examples,
     LocalSGD,
     LossFn,
-    Trainer,
     repeatable,
     seed_generators,
     usable_device,
 )
 from fl_naf.clients.trainers.autograd import AutogradTrainer
-from fl_naf.clients.trainers.base import Host
+from fl_naf.clients.trainers.base import Clipper, Trainer
 from fl_naf.clients.trainers.lstm import LstmTrainer, is_plain_lstm
 from fl_naf.errors import InputError, check_count, check_number
+from fl_naf.training.preconditioner import Preconditioner
+from fl_naf.training.weights import is_trained
 
 Hosted = Sequence[str] | Callable[[Context], Sequence[str]] | None
 
@@ -95,16 +96,16 @@ def make_client_app(
         raise InputError("model_fn must be a function that builds the model, not the model.")
     if units is not None and not callable(units):
         units = _names("units", units)
-    recipe = _Recipe(model_fn, load_unit, units, loss_fn, usable_device(device), per_example)
+    arguments = _Arguments(model_fn, load_unit, units, loss_fn, usable_device(device), per_example)
     app = ClientApp(mods=list(mods or ()))
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        return Message(recipe.answer(message.content, context), reply_to=message)
+        return Message(arguments.answer(message.content, context), reply_to=message)
 
     @app.query(wire.WHO.removeprefix("query."))
     def who(message: Message, context: Context) -> Message:
-        answers = {wire.UNIT: _own_unit(context), wire.UNITS: recipe.hosted(context)}
+        answers = {wire.UNIT: _own_unit(context), wire.UNITS: arguments.hosted(context)}
         report = ConfigRecord({key: said for key, said in answers.items() if said is not None})
         return Message(RecordDict({wire.REPORT: report}), reply_to=message)
 
@@ -112,7 +113,7 @@ def make_client_app(
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Arguments:
     """The arguments of `make_client_app`. Its copies are equal, as Ray sends one every message."""
 
     model_fn: Callable[[], nn.Module] = field(compare=False)
@@ -134,47 +135,49 @@ class _Recipe:
 
 
 @lru_cache(maxsize=2)
-def _build(recipe: _Recipe) -> tuple[Trainer, dict[str, tuple[tuple[int, ...], bool]]]:
+def _build(arguments: _Arguments) -> tuple[Trainer, dict[str, tuple[tuple[int, ...], bool]]]:
     """This process's trainer, and each array's shape and whether it holds floats."""
-    seed_generators(0, recipe.device)
-    model = recipe.model_fn()
+    seed_generators(0, arguments.device)
+    model = arguments.model_fn()
     if not isinstance(model, nn.Module):
         raise InputError(f"model_fn must return a torch.nn.Module, not {type(model).__name__}.")
     if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
         raise InputError("The model has lazy layers. Run it once in model_fn to fix their sizes.")
     layout = {k: (tuple(v.shape), v.is_floating_point()) for k, v in model.state_dict().items()}
-    general = recipe.device.type != "cpu" or recipe.loss_fn is not None or recipe.per_example
-    if not general and is_plain_lstm(model):
+    if arguments.per_example:
+        from fl_naf.clients.trainers.per_example import PerExampleTrainer  # Opacus imports slowly.
+
+        return PerExampleTrainer(model, arguments.loss_fn, arguments.device), layout
+    if arguments.device.type == "cpu" and arguments.loss_fn is None and is_plain_lstm(model):
         return LstmTrainer(model), layout
-    return AutogradTrainer(model, recipe.loss_fn, recipe.device), layout
+    return AutogradTrainer(model, arguments.loss_fn, arguments.device), layout
 
 
 class _Job:
     """One train message. What would fail for every unit is raised before any unit is loaded."""
 
-    def __init__(self, recipe: _Recipe, content: RecordDict) -> None:
+    def __init__(self, arguments: _Arguments, content: RecordDict) -> None:
         records = dict(content.array_records)
         matrices = records.pop(wire.PRECONDITIONER, ArrayRecord())
         if len(records) != 1:
             raise InputError("A train message must hold exactly one ArrayRecord, the model.")
         (self._record,) = records.values()
         self._config = content.config_records.get("config", ConfigRecord())
-        self._recipe, self._sgd = recipe, LocalSGD.from_config(self._config)
+        self._arguments, self._sgd = arguments, LocalSGD.from_config(self._config)
         self._stream = str(self._config.get(wire.STREAM, ""))
         self._round = check_count(wire.ROUND, self._config.get(wire.ROUND, 0), at_least=0)
 
-        self._trainer, layout = _build(recipe)
-        self._arrays = {key: wire.decode(array) for key, array in self._record.items()}
+        self._trainer, layout = _build(arguments)
+        self._arrays = wire.arrays_of(self._record)
         _check_fit(self._arrays, layout)
         frozen = set(_names(wire.FROZEN, self._config.get(wire.FROZEN, [])))
         if unknown := frozen - layout.keys():
             raise InputError(f"Cannot freeze {_some(unknown)}: the model has no such array.")
-        keys = [key for key in layout if wire.is_trained(key, self._arrays[key].dtype, frozen)]
+        keys = [key for key in layout if is_trained(key, self._arrays[key].dtype, frozen)]
         for key in keys:
             if not np.isfinite(self._arrays[key]).all():
                 raise InputError(f"{key} came with NaN or inf. Lower the server's learning rate.")
-        self._trainer.begin(self._arrays, keys, self._sgd)
-        self._trainer.precondition({key: wire.decode(matrix) for key, matrix in matrices.items()})
+        self._trainer.begin(self._arrays, keys, self._sgd, Preconditioner(wire.arrays_of(matrices)))
 
     def run(self, context: Context) -> RecordDict:
         hosting = wire.UNITS in self._config
@@ -187,15 +190,15 @@ class _Job:
                 "This node has no unit. Start it with --node-config 'unit=\"NAME\"', or give the "
                 "strategy Roster.hosted() if nodes hold many units."
             )
-        hosted = self._recipe.hosted(context)
+        hosted = self._arguments.hosted(context)
         if hosted is not None and (strangers := set(units).difference(hosted)):
             raise InputError(f"This node does not host {_some(strangers)}. Check the roster.")
         return self._host(units) if hosting else self._one_unit(units[0])
 
     def _load(self, unit: str) -> tuple[Examples, int]:
         seed = wire.unit_seed(self._stream, self._round, unit)
-        seed_generators(seed, self._recipe.device)
-        return Examples.from_loaded(self._recipe.load_unit(unit), self._sgd.max_examples), seed
+        seed_generators(seed, self._arguments.device)
+        return Examples.from_loaded(self._arguments.load_unit(unit), self._sgd.max_examples), seed
 
     def _one_unit(self, unit: str) -> RecordDict:
         examples, seed = self._load(unit)
@@ -213,23 +216,14 @@ class _Job:
     def _host(self, units: list[str]) -> RecordDict:
         given = self._config.get(wire.CLIP_NORM)
         clip_norm = math.inf if given == math.inf else check_number("clip norm", given, above=0)
-        if self._recipe.per_example:
-            from fl_naf.clients.trainers.per_example import (
-                PerExampleHost,  # Opacus is slow to import.
-            )
-
-            host: Host = PerExampleHost(cast(AutogradTrainer, self._trainer), self._load, clip_norm)
-        else:
-            host = Host(self._trainer, self._load, clip_norm, self._recipe.device)
-        host.train(units)
-
+        clipper = Clipper(clip_norm, self._arguments.device)
+        total = self._trainer.clipped_sum(units, self._load, clipper)
         report = ConfigRecord(
-            {wire.UNITS: units, wire.FAILED: host.failed, wire.UNCLIPPED: host.unclipped}
+            {wire.UNITS: units, wire.FAILED: clipper.failed, wire.UNCLIPPED: clipper.unclipped}
         )
-        if host.reason is not None:
-            report[wire.REASON] = host.reason
-        total = self._trainer.total()
-        arrays = ArrayRecord({key: wire.encode(total[key]) for key in self._record if key in total})
+        if clipper.reason is not None:
+            report[wire.REASON] = clipper.reason
+        arrays = wire.record_of({key: total[key] for key in self._record if key in total})
         return RecordDict({"arrays": arrays, wire.REPORT: report})
 
 

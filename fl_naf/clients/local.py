@@ -1,11 +1,10 @@
-"""What local training is, whichever trainer runs it: settings, examples, batches and the sum."""
+"""What local training is, whichever trainer runs it: settings, examples and batches."""
 
-import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,6 @@ import torch
 from fl_naf.errors import InputError, check_count, check_number
 
 LossFn = Callable[[Any, torch.Tensor], torch.Tensor]
-
-_BLOCK = 1 << 16  # So many float64 values stay in a core's cache.
 
 
 @dataclass(frozen=True)
@@ -78,41 +75,6 @@ def _first(values: Any, limit: int) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
         return values[:limit].detach().to("cpu", copy=True)
     return torch.from_numpy(np.array(values[:limit], order="C"))
-
-
-class Trainer(Protocol):
-    """Trains units one after another from the same start, and sums their scaled updates."""
-
-    def begin(self, arrays: Mapping[str, np.ndarray], keys: Sequence[str], sgd: LocalSGD) -> None:
-        """Start a message: the model is `arrays`, those in `keys` are trained, the sum is zero."""
-
-    def precondition(self, matrices: Mapping[str, np.ndarray]) -> None:
-        """Until the next `begin`, multiply each update's last axis by its key's matrix."""
-
-    def train(self, examples: Examples, seed: int) -> float:
-        """Train one unit and return its update's norm. Whatever happens, the sum is untouched."""
-
-    def add(self, factor: float) -> None:
-        """Add `factor` times the last update to the sum."""
-
-    def total(self) -> dict[str, np.ndarray]:
-        """The sum, by key, in float32 or wider. Valid until the next `begin`."""
-
-
-def norm_of(tensors: Iterable[torch.Tensor]) -> float:
-    """The Euclidean norm of all `tensors` as one vector, squared and summed in float64."""
-    tensors = list(tensors)
-    if any(tensor.is_cuda for tensor in tensors):
-        norms = [torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in tensors]
-        return float(torch.linalg.vector_norm(torch.stack(norms)))
-    total, block = 0.0, np.empty(_BLOCK)
-    with np.errstate(all="ignore"):
-        for values in (tensor.numpy().reshape(-1) for tensor in tensors):
-            for start in range(0, len(values), _BLOCK):
-                wide = block[: len(values) - start]
-                wide[:] = values[start : start + _BLOCK]
-                total += float(wide @ wide)
-    return math.sqrt(total)
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -24,7 +24,7 @@ from fl_naf.runs.folder import FORMAT, Run, TrainedModel
 from fl_naf.runs.settings import ModelSettings
 from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, ServerOptimizer, UnitFedAvg
 from fl_naf.strategies.base import StrategyOptions, UnitStrategy
-from fl_naf.training.checkpoints import Store
+from fl_naf.training.store import Store
 from fl_naf.training.weights import match_keys
 from fl_naf.units import Split
 
@@ -67,7 +67,7 @@ def train_models(run: Run, grid: Grid) -> None:
         start(public, roster=roster, folder=run.paths.warm_start)
         arrays = results["public"].arrays
         about = {"method": "public", "publishable": False, "rounds": public[0].rounds}
-        Store(run.path).save_model("public", {k: wire.decode(a) for k, a in arrays.items()}, about)
+        Store(run.path).save_model("public", wire.arrays_of(arrays), about)
         if run.config.dp.whiten and run.config.epsilon:
             matrices |= _preconditioner(run, corpus, warm_units)
     work = _work(run, corpus, "train")

@@ -11,6 +11,7 @@ from torch import nn
 
 from fl_naf.clients.local import Examples, LocalSGD
 from fl_naf.clients.trainers.lstm import LstmTrainer
+from fl_naf.training.preconditioner import Preconditioner
 
 UNITS = 600  # Each gives a hundred or so tokens, and the widest layer has 670 inputs.
 _DAMPING = 0.01  # Of the mean eigenvalue. No direction is stretched over ten times the mean one.
@@ -25,7 +26,7 @@ def second_moments(
     moments = {key: np.zeros((arrays[key].shape[1],) * 2) for key in matrices}
     trainer, count = LstmTrainer(model), 0
     for rows in units:
-        trainer.begin(arrays, keys, sgd)
+        trainer.begin(arrays, keys, sgd, Preconditioner())
         norm = trainer.train(Examples.from_loaded(rows, sgd.max_examples), seed=0)
         if 0 < norm < np.inf:
             trainer.add(1 / norm)

@@ -5,8 +5,8 @@ from fl_naf.strategies.dp_fedavg import DPFedAvg
 from fl_naf.strategies.parallel import Parallel
 from fl_naf.strategies.roster.roster import Roster
 from fl_naf.strategies.unit_fedavg import SafeModels, UnitFedAvg
-from fl_naf.training.checkpoints import read_ledgers
 from fl_naf.training.optimizer import ServerOptimizer
+from fl_naf.training.store import read_ledgers
 
 __all__ = [
     "DPFedAvg",

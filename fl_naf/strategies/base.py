@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from typing import Any, NoReturn, TypedDict
 
@@ -11,14 +12,23 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from fl_naf import wire
 from fl_naf.errors import InputError, check_count, check_number
-from fl_naf.strategies.aggregators.grid import EvaluateFn, Loop
+from fl_naf.strategies.aggregators.grid import wave_size
+from fl_naf.strategies.aggregators.kinds import HostAggregator, NodeAggregator
+from fl_naf.strategies.observers import (
+    EvaluateFn,
+    evaluate_on_clients,
+    evaluate_on_server,
+    showing_progress,
+)
 from fl_naf.strategies.roster.directory import Directory
 from fl_naf.strategies.roster.roster import Roster
-from fl_naf.training.checkpoints import Store
-from fl_naf.training.model import Track
+from fl_naf.training import loop
+from fl_naf.training.model import ModelInTraining
 from fl_naf.training.optimizer import ServerOptimizer
 from fl_naf.training.spec import ModelSpec
+from fl_naf.training.store import Store
 
 _log = logging.getLogger("flwr")
 _FLOWER_DEFAULT_ROUNDS = 3
@@ -99,7 +109,7 @@ class UnitStrategy(Strategy):
             fraction_evaluate=check_number("fraction_evaluate", fraction, at_least=0, at_most=1),
             client_metrics=options.get("client_metrics", False),
         )
-        self._tracks: list[Track] = []
+        self._started: list[ModelInTraining] = []
         self.private_log: list[dict[str, Any]] = []
 
     def _specs(self, name: str) -> dict[str, ModelSpec]:
@@ -140,27 +150,41 @@ class UnitStrategy(Strategy):
         roster, store = self._roster or Roster.nodes(), Store(self._folder)
         if roster._mode != "nodes" and any(r.fraction_evaluate for r in specs.values()):
             raise InputError("fraction_evaluate needs Roster.nodes(). Use evaluate_fn with hosts.")
-        if not store.folder and any(t.spec.plan and t.completed for t in self._tracks):
+        if not isinstance(initial_arrays, ArrayRecord):
+            raise InputError(
+                f"initial_arrays must be an ArrayRecord, not {type(initial_arrays).__name__}. "
+                "Use ArrayRecord(model.state_dict()) or ArrayRecord(list_of_arrays)."
+            )
+        if not store.folder and any(m.spec.plan and m.state.completed for m in self._started):
             _log.warning("This strategy has run before. Each run spends the plan's ε anew.")
         self.summary()
         self.private_log = store.private_log
         with store.locked():
-            self._tracks = tracks = [
-                Track(name, spec, initial_arrays, last_rounds[name], store)
+            self._started = models = [
+                ModelInTraining(
+                    name, spec, wire.arrays_of(initial_arrays), last_rounds[name], store
+                )
                 for name, spec in specs.items()
             ]
             directory = Directory(roster, grid, store, only_ours=self._only_ours)
-            if unfinished := [track for track in tracks if track.completed < track.last_round]:
-                if directory.naming is None and any(track.completed for track in tracks):
+            if unfinished := [model for model in models if not model.finished]:
+                if directory.naming is None and any(model.state.completed for model in models):
                     raise InputError(
                         f"{store.folder} has lost private/roster.json, without which a unit could "
                         "change its name and shard. Restore it, or choose another folder."
                     )
-                _find_units(directory, [track.spec for track in unfinished], timeout)
-                for track in unfinished:
-                    track.commit()  # The key must be stored before a cohort is drawn from it.
-            Loop(tracks, directory, grid, timeout, evaluate_fns, dict(evaluate_config or {})).run()
-        results = {track.name: track.result() for track in tracks}
+                _find_units(directory, [model.spec for model in unfinished], timeout)
+                for model in unfinished:
+                    model.commit()  # The key must be stored before a cohort is drawn from it.
+            kind = HostAggregator if directory.hosts else NodeAggregator
+            aggregator = kind(directory, grid, timeout, wave_size(initial_arrays))
+            on_clients = partial(
+                evaluate_on_clients, grid, directory, evaluate_config or {}, timeout
+            )
+            on_server = partial(evaluate_on_server, evaluate_fns)
+            with showing_progress(models) as show:
+                loop.train(models, aggregator, [show, on_clients, on_server])
+        results = {model.name: _result(model) for model in models}
         return Results(results=results) if self._several else results[self._name]
 
     def summary(self) -> None:
@@ -216,6 +240,14 @@ class UnitStrategy(Strategy):
             f"{type(self).__name__} cannot be wrapped or driven round by round, because its "
             "guarantee depends on its own loop. Call its start() method."
         )
+
+
+def _result(model: ModelInTraining) -> Result:
+    histories = {
+        kind: {server_round: MetricRecord(metrics) for server_round, metrics in rounds.items()}
+        for kind, rounds in model.state.history.items()
+    }
+    return Result(arrays=wire.record_of(model.state.weights.arrays()), **histories)
 
 
 def _last_rounds(specs: Mapping[str, ModelSpec], num_rounds: int | None) -> dict[str, int]:

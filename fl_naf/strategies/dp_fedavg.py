@@ -71,5 +71,5 @@ class DPFedAvg(UnitStrategy):
 
         Before `start`, and for a strategy that `Parallel` runs, it is that of the whole plan.
         """
-        rounds = self._tracks[0].completed if self._tracks else None
+        rounds = self._started[0].state.completed if self._started else None
         return self._plan.guarantee(group=group, rounds=rounds)

@@ -1,20 +1,38 @@
-"""A round's running sum, to which no unit can add more than the clip norm."""
+"""Clipping, and a round's running sum, to which no unit can add more than the clip norm."""
 
 import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
-from flwr.app import ArrayRecord, Message
 
-from fl_naf import wire
-from fl_naf.strategies.aggregators.messages import reply_arrays
 from fl_naf.training.preconditioner import Preconditioner
 from fl_naf.training.weights import Weights
 
+# Scaling and storing in float32 may lengthen a vector by a few parts in 2**24.
+_ROUNDING_MARGIN = 1 - 2.0**-21
 _HOST_ROUNDING = 1 + 1e-5  # A host adds its updates up in float32.
+_BLOCK = 1 << 13  # So few values stay in a core's cache, and BLAS starts no threads for them.
+
+
+def joint_norm(arrays: Iterable[np.ndarray]) -> float:
+    """The Euclidean norm of all `arrays` as one vector, squared and summed in float64."""
+    total = 0.0
+    with np.errstate(all="ignore"):
+        for flat in (array.reshape(-1) for array in arrays):
+            for start in range(0, flat.size, _BLOCK):
+                part = flat[start : start + _BLOCK].astype(np.float64, copy=False)
+                total += float(part.dot(part))
+    return math.sqrt(total)
+
+
+def clip_factor(norm: float, clip_norm: float) -> float:
+    """What to multiply an update of this finite `norm` by, so that it never exceeds `clip_norm`."""
+    limit = clip_norm * _ROUNDING_MARGIN
+    return 1.0 if norm <= limit else limit / norm
 
 
 class ClippedSum:
-    """Folds replies into `total`. A reply that cannot be used raises, and changes nothing.
+    """The updates of `sampled` units to `weights`. An unusable one raises, and changes nothing.
 
     Attributes
     ----------
@@ -26,70 +44,48 @@ class ClippedSum:
         How many units added zero, and why the first few did.
     repeated
         How many replies came again, and were dropped.
+    metrics
+        What is to be reported with the round.
     """
 
-    def __init__(self, weights: Weights, preconditioner: Preconditioner) -> None:
-        self._preconditioner = preconditioner
-        # Kept from round to round, since new pages cost more than the sums that fill them.
-        self._weights, self.total = weights, np.empty(weights.vector.size)
-        self._update: np.ndarray | None = None
-
-    def begin(self, sent: ArrayRecord, clip_norm: float) -> None:
-        """Start from zero, for a round in which the nodes get the model `sent`."""
-        self._sent, self._clip_norm = sent, clip_norm
-        self.total.fill(0)
-        self.centred_count = 0.0
-        self.failed = self.repeated = 0
+    def __init__(
+        self, weights: Weights, preconditioner: Preconditioner, clip_norm: float, sampled: int
+    ) -> None:
+        self._weights, self._preconditioner, self._clip_norm = weights, preconditioner, clip_norm
+        self.total, self._update = np.zeros(weights.vector.size), np.empty(weights.vector.size)
+        self.sampled, self.failed, self.repeated, self.centred_count = sampled, 0, 0, 0.0
         self.reasons: list[str] = []
+        self.metrics: dict[str, float] = {}
 
     def add_failure(self, reason: str, count: int = 1) -> None:
+        """Count units that add zero."""
         self.failed += count
         if len(self.reasons) < 3:
             self.reasons.append(reason if len(reason) < 600 else f"{reason[:200]}…{reason[-400:]}")
 
-    def add_model(self, reply: Message) -> None:
-        """Add a one-unit node's update: its model minus the one sent, clipped."""
-        arrays = self._arrays(reply)
-        if self._update is None:
-            self._update = np.empty_like(self.total)
-        update = self._update
+    def add_model(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Add one unit's update: its model minus the server's, preconditioned and clipped."""
+        self._weights.check(arrays)
+        sent, update = self._weights.arrays(), self._weights.split(self._update)
         with np.errstate(over="ignore", invalid="ignore"):
-            for key, span in self._weights.spans.items():
-                sent = wire.decode(self._sent[key]).reshape(-1)
-                np.subtract(arrays[key].reshape(-1), sent, out=update[span], dtype=np.float64)
+            for key, values in update.items():
+                np.subtract(arrays[key], sent[key], out=values, dtype=np.float64)
             self._preconditioner.before_clipping(update)
-        norm = wire.joint_norm([update])
+        norm = joint_norm([self._update])
         if not math.isfinite(norm):
             raise ValueError("the update holds NaN or infinity")
-        update *= wire.clip_factor(norm, self._clip_norm)
-        self.total += update
+        self._update *= clip_factor(norm, self._clip_norm)
+        self.total += self._update
         self.centred_count += 0.5 if norm <= self._clip_norm else -0.5
 
-    def add_host_sum(self, reply: Message, units: list[str]) -> None:
-        """Add a host's sum, after checking all that can be checked without its parts."""
-        arrays = self._arrays(reply)
-        report = reply.content.config_records.get(wire.REPORT)
-        if report is None or report.get(wire.UNITS) != units:
-            raise ValueError("the reply is not a host's sum over the units that it was sent")
-        failed, unclipped = report.get(wire.FAILED), report.get(wire.UNCLIPPED)
-        if not (
-            isinstance(failed, int)
-            and isinstance(unclipped, int)
-            and 0 <= unclipped <= len(units) - failed <= len(units)
-        ):
-            raise ValueError("the host's counts are impossible")
-        added = len(units) - failed
-        norm = wire.joint_norm(arrays[key] for key in self._weights.spans)
+    def add_clipped(self, arrays: Mapping[str, np.ndarray], added: int, unclipped: int) -> None:
+        """Add a host's sum of `added` updates, if clipping could have given it."""
+        self._weights.check(arrays)
+        totals = self._weights.split(self.total)
+        norm = joint_norm(arrays[key] for key in totals)
         limit = added * self._clip_norm * _HOST_ROUNDING if added else 0.0
         if not (math.isfinite(norm) and norm <= limit):
             raise ValueError(f"the sum has norm {norm:g}, and clipping allows {limit:g}")
-        for key, span in self._weights.spans.items():
-            self.total[span] += arrays[key].reshape(-1)
+        for key, total in totals.items():
+            total += arrays[key]
         self.centred_count += unclipped - added / 2
-        if failed:
-            self.add_failure(str(report.get(wire.REASON, "")), failed)
-
-    def _arrays(self, reply: Message) -> dict[str, np.ndarray]:
-        arrays = reply_arrays(reply, list(self._weights.layout))
-        self._weights.check(arrays)
-        return arrays

@@ -8,6 +8,7 @@ import numpy as np
 from fl_naf.errors import InputError, check_count, check_number
 
 _SLOTS = {"sgd": (), "momentum": ("mean",), "adam": ("mean", "square")}
+_BLOCK = 1 << 16  # So many values stay in the processor's cache through a step.
 
 
 @dataclass(frozen=True)
@@ -68,19 +69,21 @@ def step(
     optimizer: ServerOptimizer,
     weights: np.ndarray,
     slots: dict[str, np.ndarray],
-    update: np.ndarray,
+    total: np.ndarray,
+    divisor: float,
+    rate: float,
     server_round: int,
-    rounds: int,
 ) -> None:
-    """Apply the mean `update` to `weights` and `slots`, in place."""
-    if optimizer.kind == "momentum":
-        slots["mean"] *= optimizer.momentum
-        slots["mean"] += update
-        update = slots["mean"]
-    elif optimizer.kind == "adam":
-        first, second = optimizer.momentum, optimizer.square_decay
-        slots["mean"] += (1 - first) * (update - slots["mean"])
-        slots["square"] += (1 - second) * (update * update - slots["square"])
-        root = np.sqrt(slots["square"] / (1 - second**server_round))
-        update = slots["mean"] / (1 - first**server_round) / (root + optimizer.adaptivity)
-    weights += scheduled_rate(optimizer, server_round, rounds) * update
+    """Apply the mean update, `total / divisor`, to `weights` and `slots`, in place."""
+    first, second = optimizer.momentum, optimizer.square_decay
+    for span in (slice(start, start + _BLOCK) for start in range(0, weights.size, _BLOCK)):
+        update = (total[span] / divisor).astype(weights.dtype)
+        if optimizer.kind == "momentum":
+            update = slots["mean"][span] = first * slots["mean"][span] + update
+        elif optimizer.kind == "adam":
+            mean, square = slots["mean"][span], slots["square"][span]
+            mean += (1 - first) * (update - mean)
+            square += (1 - second) * (update * update - square)
+            root = np.sqrt(square / (1 - second**server_round))
+            update = mean / (1 - first**server_round) / (root + optimizer.adaptivity)
+        weights[span] += rate * update

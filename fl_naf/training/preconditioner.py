@@ -1,56 +1,55 @@
 """Fixed matrices that change the coordinates in which updates are clipped and noised."""
 
 import hashlib
-from collections.abc import Mapping
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord
 from numpy.typing import ArrayLike
 
-from fl_naf import wire
 from fl_naf.errors import InputError
 from fl_naf.training.weights import Weights
 
 
+@dataclass(frozen=True)
 class Preconditioner:
-    """A square matrix R for the last axis of some of the trained arrays.
+    """A square matrix R for the last axis of some of the trained arrays, NumPy's or PyTorch's.
 
     A unit's update u becomes uR before it is clipped, and the noisy sum s becomes sRᵀ. The first
     is part of making the update and the second is post-processing, so the plan's ε holds for any R
     that owes nothing to a protected unit.
-
-    Attributes
-    ----------
-    record
-        The matrices, as a host is sent them.
     """
 
-    def __init__(self, matrices: Mapping[str, ArrayLike], weights: Weights) -> None:
-        self._spans = weights.spans
-        self._matrices = {key: _checked(key, matrices[key], weights) for key in sorted(matrices)}
-        self.record = ArrayRecord({key: wire.encode(m) for key, m in self._matrices.items()})
+    matrices: Mapping[str, Any] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self._matrices)
+    @classmethod
+    def checked(cls, matrices: Mapping[str, ArrayLike], weights: Weights) -> "Preconditioner":
+        """A user's matrices, if they fit `weights`."""
+        return cls({key: _checked(key, matrices[key], weights) for key in sorted(matrices)})
 
-    def before_clipping(self, update: np.ndarray) -> None:
-        """Multiply a flat update by R, in place."""
-        for key, matrix in self._matrices.items():
-            _multiply(update[self._spans[key]], matrix)
+    def converted(self, convert: Callable[[str, Any], Any]) -> "Preconditioner":
+        """The same, with `convert(key, matrix)` for each matrix: for another type or device."""
+        return Preconditioner({key: convert(key, matrix) for key, matrix in self.matrices.items()})
 
-    def after_noise(self, total: np.ndarray) -> None:
-        """Multiply a flat sum by Rᵀ, in place."""
-        for key, matrix in self._matrices.items():
-            _multiply(total[self._spans[key]], matrix.T)
+    def before_clipping(self, update: Mapping[str, Any]) -> None:
+        """Multiply an update's arrays by R, in place."""
+        for key, values in update.items():
+            if key in self.matrices:
+                values[...] = values @ self.matrices[key]
+
+    def after_noise(self, total: Mapping[str, Any]) -> None:
+        """Multiply a sum's arrays by Rᵀ, in place."""
+        self.converted(lambda _, matrix: matrix.T).before_clipping(total)
 
     def digest(self) -> str:
-        """A short name that changes with any value."""
-        parts = (key.encode() + array.data for key, array in self.record.items())
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
-
-
-def _multiply(values: np.ndarray, matrix: np.ndarray) -> None:
-    values[:] = (values.reshape(-1, len(matrix)) @ matrix).reshape(-1)
+        """A short name that changes with any value. Checkpoints hold it, so it never changes."""
+        stream = io.BytesIO()
+        for key, matrix in self.matrices.items():
+            stream.write(key.encode())
+            np.save(stream, np.ascontiguousarray(matrix))
+        return hashlib.sha256(stream.getbuffer()).hexdigest()[:12]
 
 
 def _checked(key: str, given: ArrayLike, weights: Weights) -> np.ndarray:

@@ -10,10 +10,17 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from randomgen import AESCounter
 
 
-def name_blocks(units: Iterable[str]) -> np.ndarray:
-    """One cipher block for each unit, from its name alone: shape [units, 16]."""
-    digests = (hashlib.sha256(unit.encode(errors="surrogatepass")).digest()[:16] for unit in units)
-    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 16)
+class Members:
+    """The units that a cohort is drawn from, each with a cipher block made from its name alone."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        encoded = (name.encode(errors="surrogatepass") for name in self.names)
+        self.blocks = b"".join(hashlib.sha256(name).digest()[:16] for name in encoded)
+
+    def at(self, indices: Iterable[int]) -> list[str]:
+        """The names at `indices`."""
+        return [self.names[index] for index in indices]
 
 
 class Randomness:
@@ -35,19 +42,20 @@ class Randomness:
             return cls(secrets.token_bytes(32), seeded=False)
         return cls(hmac.digest(str(seed).encode(), stream.encode(), "sha256"), seeded=True)
 
-    def poisson_cohort(self, server_round: int, blocks: np.ndarray, rate: float) -> np.ndarray:
-        """Indices of units, each chosen independently with a chance of at most `rate`."""
-        if rate >= 1:
-            return np.arange(len(blocks))
-        return np.flatnonzero(self._draws("cohort", server_round, blocks) < int(rate * 2**64))
+    def draws(self, server_round: int, members: Members, purpose: str = "cohort") -> np.ndarray:
+        """A uniform 64-bit number for each unit."""
+        # ECB is what is wanted here: a pseudo-random function of each block by itself.
+        cipher = Cipher(algorithms.AES(self._derive(purpose, server_round)), modes.ECB())
+        return np.frombuffer(cipher.encryptor().update(members.blocks), "<u8")[::2]
 
     def fixed_cohort(
-        self, server_round: int, blocks: np.ndarray, size: int, purpose: str = "cohort"
-    ) -> np.ndarray:
-        """Ascending indices of `size` units chosen uniformly, or of all if there are no more."""
-        if size >= len(blocks):
-            return np.arange(len(blocks))
-        return np.sort(np.argpartition(self._draws(purpose, server_round, blocks), size)[:size])
+        self, server_round: int, members: Members, size: int, purpose: str = "cohort"
+    ) -> list[str]:
+        """`size` units chosen uniformly, or all if there are no more, in their own order."""
+        if size >= len(members.names):
+            return members.names
+        draws = self.draws(server_round, members, purpose)
+        return members.at(np.sort(np.argpartition(draws, size)[:size]))
 
     def noise(self, server_round: int) -> np.random.Generator:
         """The generator of one round's noise."""
@@ -56,8 +64,3 @@ class Randomness:
 
     def _derive(self, purpose: str, server_round: int) -> bytes:
         return hmac.digest(self.key, f"{purpose} {server_round}".encode(), "sha256")
-
-    def _draws(self, purpose: str, server_round: int, blocks: np.ndarray) -> np.ndarray:
-        # ECB is what is wanted here: a pseudo-random function of each block by itself.
-        cipher = Cipher(algorithms.AES(self._derive(purpose, server_round)), modes.ECB())
-        return np.frombuffer(cipher.encryptor().update(blocks.reshape(-1).data), "<u8")[::2]

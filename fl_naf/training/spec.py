@@ -3,13 +3,20 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.training.optimizer import ServerOptimizer
+
+# A checkpoint of format 1 names these fields of the plan and the optimiser, whatever their values.
+_ALWAYS_NAMED = {
+    *("population", "cohort", "rounds", "noise_multiplier", "clip_norm", "delta", "clip_quantile"),
+    *("clip_learning_rate", "count_noise", "kind", "learning_rate", "momentum", "square_decay"),
+    *("adaptivity", "warmup_rounds", "decay_share"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,13 @@ class ModelSpec:
         """The settings that shape the model, by name, as JSON would return them."""
         flat: dict[str, Any]
         flat = {"method": self.method, "cohort": self.cohort, "clip_norm": self.clip_norm}
-        flat |= asdict(self.plan) if self.plan else {}
+        flat |= _named(self.plan) if self.plan else {}
+        if self.plan and self.plan.kind != PrivacyPlan.kind:
+            flat["noise"] = self.plan.kind
         flat |= {"shard": self.shard, "frozen": self.frozen, "twin": self.twin}
         flat |= {"preconditioned": sorted(self.preconditioner)} if self.preconditioner else {}
         flat |= {"steady_steps": True} if self.steady_steps else {}
-        flat |= {f"optimizer.{key}": value for key, value in asdict(self.optimizer).items()}
+        flat |= {f"optimizer.{key}": value for key, value in _named(self.optimizer).items()}
         flat |= {f"train_config.{key}": value for key, value in self.train_config.items()}
         return json.loads(json.dumps(flat, default=repr, sort_keys=True), parse_int=_as_float)
 
@@ -48,11 +57,16 @@ class ModelSpec:
         """A public name for the model's randomness.
 
         It follows from the settings, not from the model's name, so a model is the same alone and
-        beside others, while two models under one seed never share noise or cohorts. An unset
-        setting is left out, so that a new option does not change seeded runs.
+        beside others, while two models under one seed never share noise or cohorts.
         """
         settings = {key: value for key, value in self.settings().items() if value is not None}
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
+
+
+def _named(settings: PrivacyPlan | ServerOptimizer) -> dict[str, Any]:
+    """Any other field is left out at its default, so adding one stops no run from resuming."""
+    values = {entry: getattr(settings, entry.name) for entry in fields(settings)}
+    return {f.name: v for f, v in values.items() if f.name in _ALWAYS_NAMED or v != f.default}
 
 
 def _as_float(digits: str) -> float | int:

@@ -1,12 +1,10 @@
 """A model as the server holds it: one vector of trained values, and arrays that stay fixed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
-from flwr.app import ArrayRecord
 
-from fl_naf import wire
 from fl_naf.errors import InputError
 
 
@@ -16,16 +14,10 @@ class Weights:
     Integer and Boolean arrays, and those that match a `frozen` pattern, keep their first value.
     """
 
-    def __init__(self, initial: ArrayRecord, frozen: Sequence[str]) -> None:
-        if not isinstance(initial, ArrayRecord):
-            raise InputError(
-                f"initial_arrays must be an ArrayRecord, not {type(initial).__name__}. "
-                "Use ArrayRecord(model.state_dict()) or ArrayRecord(list_of_arrays)."
-            )
-        arrays = {key: wire.decode(array) for key, array in initial.items()}
+    def __init__(self, arrays: Mapping[str, np.ndarray], frozen: Sequence[str]) -> None:
         self.frozen = match_keys(list(arrays), frozen)
         self.layout = {key: (array.shape, array.dtype) for key, array in arrays.items()}
-        trained = {k: a for k, a in arrays.items() if wire.is_trained(k, a.dtype, self.frozen)}
+        trained = {k: a for k, a in arrays.items() if is_trained(k, a.dtype, self.frozen)}
         if not sum(array.size for array in trained.values()):
             raise InputError("initial_arrays has no floating-point array left to train.")
         self.fixed = {key: array for key, array in arrays.items() if key not in trained}
@@ -36,22 +28,19 @@ class Weights:
         ends = np.cumsum([array.size for array in trained.values()]).tolist()
         self.spans = dict(zip(trained, map(slice, [0, *ends], ends), strict=False))
 
+    def split(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of anything laid out like `vector`, one in the shape of each trained array."""
+        return {key: flat[span].reshape(self.layout[key][0]) for key, span in self.spans.items()}
+
     def arrays(self) -> dict[str, np.ndarray]:
         """Every array, in its own shape and type."""
-        arrays = {}
-        for key, (shape, dtype) in self.layout.items():
-            if key in self.fixed:
-                arrays[key] = self.fixed[key]
-                continue
-            values = self.vector[self.spans[key]]
+        arrays = self.fixed | self.split(self.vector)
+        for key in self.spans:
             if key.endswith("running_var"):  # Noise can push BatchNorm's variance below zero.
-                np.maximum(values, 0, out=values)
-            arrays[key] = values.astype(dtype, copy=False).reshape(shape)
-        return arrays
-
-    def record(self) -> ArrayRecord:
-        """A copy of the model, as Flower passes it around."""
-        return ArrayRecord({key: wire.encode(array) for key, array in self.arrays().items()})
+                np.maximum(arrays[key], 0, out=arrays[key])
+        return {
+            key: arrays[key].astype(dtype, copy=False) for key, (_, dtype) in self.layout.items()
+        }
 
     def check(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Raise ValueError unless `arrays` has every trained array, and none unknown."""
@@ -63,6 +52,11 @@ class Weights:
             array, shape = arrays[key], self.layout[key][0]
             if array.shape != shape or array.dtype.kind not in "fiu":
                 raise ValueError(f"{key!r} is {array.dtype} {array.shape}, not real {shape}")
+
+
+def is_trained(key: str, dtype: np.dtype, frozen: Collection[str]) -> bool:
+    """Whether an array is part of an update. Any other keeps its initial value."""
+    return dtype.kind == "f" and key not in frozen
 
 
 def match_keys(keys: Sequence[str], patterns: Sequence[str]) -> list[str]:

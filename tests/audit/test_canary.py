@@ -10,7 +10,7 @@ import torch
 from flwr.app import ArrayRecord
 from typer.testing import CliRunner
 
-from fl_naf import InputError, wire
+from fl_naf import InputError
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.audit.canary import estimate
 from fl_naf.audit.canary.run import audit_canary, run_with_canaries
@@ -78,7 +78,7 @@ def test_noise_cut_tenfold_is_exposed():
 
 
 def test_a_server_that_does_not_clip_is_exposed(monkeypatch):
-    monkeypatch.setattr(wire, "clip_factor", lambda norm, clip_norm: 1.0)
+    monkeypatch.setattr("fl_naf.training.clipping.clip_factor", lambda norm, clip_norm: 1.0)
     assert audit().exposed
 
 

@@ -17,6 +17,7 @@ from fl_naf.clients.local import Examples, LocalSGD
 from fl_naf.clients.trainers.lstm import LstmTrainer, is_plain_lstm
 from fl_naf.clients.trainers.products import OneDnnProducts, PanelProducts, Products
 from fl_naf.models.lstm import PRESETS, Preset, WordLSTM
+from fl_naf.training.preconditioner import Preconditioner
 
 TINY = Preset(words=20, embedding=6, hidden=8)
 KEYS = list(WordLSTM(TINY).state_dict())
@@ -46,7 +47,12 @@ def by_autograd(model, rows, keys, sgd, seed):
 
 def begun(model, keys, sgd, products):
     trainer = LstmTrainer(model, products)
-    trainer.begin({key: value.numpy() for key, value in model.state_dict().items()}, keys, sgd)
+    trainer.begin(
+        {key: value.numpy() for key, value in model.state_dict().items()},
+        keys,
+        sgd,
+        Preconditioner(),
+    )
     return trainer
 
 

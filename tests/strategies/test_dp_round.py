@@ -139,10 +139,13 @@ def test_empty_rounds_are_noised_and_charged():
 
 
 def test_cohorts_are_poisson():
-    from fl_naf.training.randomness import Randomness, name_blocks
+    from fl_naf.training.randomness import Members, Randomness
 
-    blocks, randomness = name_blocks(map(str, range(1000))), Randomness.create(3, "model")
-    cohorts = [randomness.poisson_cohort(r, blocks, 0.05) for r in range(4000)]
+    members, randomness = Members(map(str, range(1000))), Randomness.create(3, "model")
+    cohorts = [
+        np.flatnonzero(plan(1000, 50).takes_part(r, randomness.draws(r, members)))
+        for r in range(4000)
+    ]
     sizes = [len(cohort) for cohort in cohorts]
     assert np.mean(sizes) == pytest.approx(50, abs=0.4)
     assert np.var(sizes) == pytest.approx(47.5, rel=0.08)

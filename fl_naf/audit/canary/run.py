@@ -30,6 +30,8 @@ from fl_naf.models.lstm import PRESETS
 from fl_naf.progress import task
 from fl_naf.simulation import LocalGrid
 from fl_naf.strategies import DPFedAvg
+from fl_naf.training.clipping import joint_norm
+from fl_naf.training.weights import is_trained
 from fl_naf.units import name_hash
 
 _CLIP_NORM = 0.5
@@ -214,10 +216,10 @@ def _canary_mod(
 def _direction(key: int, index: int, dimension: int) -> np.ndarray:
     """The canary's own point on the unit sphere."""
     direction = np.random.default_rng([key, index]).standard_normal(dimension, dtype=np.float32)
-    direction /= wire.joint_norm([direction])
+    direction /= joint_norm([direction])
     return direction
 
 
 def _floats(record: ArrayRecord) -> Mapping[str, np.ndarray]:
     arrays = {name: wire.decode(array) for name, array in record.items()}
-    return {name: a for name, a in arrays.items() if wire.is_trained(name, a.dtype, ())}
+    return {name: a for name, a in arrays.items() if is_trained(name, a.dtype, ())}

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fl_naf.clients.local import Examples, LocalSGD, LossFn, norm_of
+from fl_naf.clients.local import Examples, LocalSGD, LossFn
+from fl_naf.clients.trainers.base import Trainer
 from fl_naf.clients.trainers.snapshot import Snapshot
 from fl_naf.errors import InputError
+from fl_naf.training.clipping import joint_norm
+from fl_naf.training.preconditioner import Preconditioner
 
 
-class AutogradTrainer:
+class AutogradTrainer(Trainer):
     """A `Trainer` for any module. Parameters, updates and the sum stay on `device`."""
 
     def __init__(self, model: nn.Module, loss_fn: LossFn | None, device: torch.device) -> None:
@@ -24,7 +27,13 @@ class AutogradTrainer:
         self._learnable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._snapshot = Snapshot(model)
 
-    def begin(self, arrays: Mapping[str, np.ndarray], keys: Sequence[str], sgd: LocalSGD) -> None:
+    def begin(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        keys: Sequence[str],
+        sgd: LocalSGD,
+        preconditioner: Preconditioner,
+    ) -> None:
         trained = {id(self.live[key]) for key in keys}
         for key, live in self.live.items():
             if id(live) in trained and key not in keys:
@@ -46,10 +55,7 @@ class AutogradTrainer:
             if key in keys
         }
         self._update = {key: torch.empty_like(total) for key, total in self.sum.items()}
-        self.matrices: dict[str, torch.Tensor] = {}
-
-    def precondition(self, matrices: Mapping[str, np.ndarray]) -> None:
-        self.matrices = {key: self.sum[key].new_tensor(matrix) for key, matrix in matrices.items()}
+        self.preconditioner = preconditioner.converted(lambda k, m: self.sum[k].new_tensor(m))
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -91,9 +97,11 @@ class AutogradTrainer:
         trained = self.model.state_dict()
         for key, update in self._update.items():
             torch.sub(trained[key].to(update.dtype), self._start[key], out=update)
-            if key in self.matrices:
-                update.copy_(update @ self.matrices[key])
-        return norm_of(self._update.values())
+        self.preconditioner.before_clipping(self._update)
+        if self.device.type == "cpu":
+            return joint_norm(update.numpy() for update in self._update.values())
+        norms = [torch.linalg.vector_norm(u, dtype=torch.float64) for u in self._update.values()]
+        return float(torch.linalg.vector_norm(torch.stack(norms)))
 
     def _batch(self, examples: Examples, numbers: torch.Tensor) -> Examples | None:
         inputs = examples.inputs[numbers]

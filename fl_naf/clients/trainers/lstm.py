@@ -17,16 +17,17 @@ import numpy as np
 import torch
 from torch import from_numpy, nn
 
-from fl_naf.clients.local import Examples, LocalSGD, norm_of
+from fl_naf.clients.local import Examples, LocalSGD
+from fl_naf.clients.trainers.base import Arrays, Trainer
 from fl_naf.clients.trainers.products import Products, quickest
 from fl_naf.errors import InputError
 from fl_naf.models.lstm import WordLSTM
+from fl_naf.training.clipping import joint_norm
+from fl_naf.training.preconditioner import Preconditioner
 
 EMBEDDING = "embedding.weight"
 INPUT, RECURRENT = "lstm.weight_ih_l0", "lstm.weight_hh_l0"
 GATE_BIASES = ("lstm.bias_ih_l0", "lstm.bias_hh_l0")
-
-Arrays = dict[str, np.ndarray]
 
 
 def is_plain_lstm(model: nn.Module) -> bool:
@@ -49,7 +50,7 @@ def is_plain_lstm(model: nn.Module) -> bool:
     )
 
 
-class LstmTrainer:
+class LstmTrainer(Trainer):
     """A `Trainer` for a model that passes `is_plain_lstm`."""
 
     def __init__(self, model: nn.Module, products: Products | None = None) -> None:
@@ -80,7 +81,13 @@ class LstmTrainer:
         spans = zip(keys, itertools.pairwise(ends), strict=True)
         return from_numpy(flat), {k: flat[a:b].reshape(self._shapes[k]) for k, (a, b) in spans}
 
-    def begin(self, arrays: Mapping[str, np.ndarray], keys: Sequence[str], sgd: LocalSGD) -> None:
+    def begin(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        keys: Sequence[str],
+        sgd: LocalSGD,
+        preconditioner: Preconditioner,
+    ) -> None:
         if not keys:
             raise InputError("Every parameter of the model is frozen. Leave one to train.")
         self._sgd, self._keys = sgd, set(keys)
@@ -97,12 +104,7 @@ class LstmTrainer:
             self._sum[EMBEDDING] = self._scratch("embedding sum", *self._shapes[EMBEDDING])
         for total in self._sum.values():
             total.fill(0)
-        self._matrices: Arrays = {}
-
-    def precondition(self, matrices: Mapping[str, np.ndarray]) -> None:
-        for key, matrix in matrices.items():
-            self._matrices[key] = self._scratch(f"matrix {key}", *matrix.shape)
-            self._matrices[key][:] = matrix
+        self._preconditioner = preconditioner.converted(lambda _, m: m.astype(self._dtype))
 
     def train(self, examples: Examples, seed: int) -> float:
         if examples.targets is not None:
@@ -120,15 +122,10 @@ class LstmTrainer:
                 if rows[numbers, 1:].any():
                     self._step(rows[numbers], positions[numbers])
                     self._stepped = True
-        if not self._stepped:
-            self._flat_update.zero_()
-        for key, matrix in self._matrices.items():
-            update = self._word_updates if key == EMBEDDING else np.atleast_2d(self._update[key])
-            if update.size:
-                product = self._scratch("product", *update.shape)
-                self._products.backward(update, matrix, product)
-                update[:] = product
-        return norm_of((self._flat_update, from_numpy(self._word_updates)))
+            if not self._stepped:
+                self._flat_update.zero_()
+            self._preconditioner.before_clipping({**self._update, EMBEDDING: self._word_updates})
+        return joint_norm((self._flat_update.numpy(), self._word_updates))
 
     def add(self, factor: float) -> None:
         self._flat_sum.add_(self._flat_update, alpha=factor)

@@ -1,4 +1,4 @@
-"""A host whose units are single examples: their updates in one pass, from per-example gradients.
+"""A trainer whose units are single examples: their updates in one pass, from per-example gradients.
 
 Opacus is handed the model and its loss as one layer, which it maps over the examples. Its
 layer-by-layer hooks would trust the model not to mix a batch's examples, and one that did would
@@ -17,7 +17,7 @@ from torch import nn
 
 from fl_naf.clients.local import Examples
 from fl_naf.clients.trainers.autograd import AutogradTrainer
-from fl_naf.clients.trainers.base import Host, Loader
+from fl_naf.clients.trainers.base import Arrays, Clipper, Loader
 from fl_naf.errors import InputError
 
 # A chunk is at most so many examples, with at most so many values in their gradients.
@@ -59,105 +59,95 @@ class _Layer(nn.Module):
         return self.loss(list(self.trained), row)
 
 
-class PerExampleHost(Host):
-    """A `Host` that takes single examples in chunks. What a pass cannot do is done one by one."""
+class PerExampleTrainer(AutogradTrainer):
+    """Takes single examples in chunks. What a pass cannot do is done one by one."""
 
-    def __init__(self, trainer: AutogradTrainer, load: Loader, clip_norm: float) -> None:
-        _check(trainer)
-        super().__init__(trainer, load, clip_norm, trainer.device)
-        self._autograd = trainer
-        self._named = {k: p for k, p in trainer.model.named_parameters() if p.requires_grad}
-        # A tied parameter is in the update, and so in its norm, once for each of its keys.
-        self._keys = [
-            [key for key in trainer.sum if trainer.live[key] is parameter]
-            for parameter in self._named.values()
-        ]
+    def clipped_sum(self, units: Iterable[str], load: Loader, clipper: Clipper) -> Arrays:
+        _check(self)
+        self._named = {k: p for k, p in self.model.named_parameters() if p.requires_grad}
         size = sum(parameter.numel() for parameter in self._named.values())
-        self._chunk = min(max(_CHUNK_VALUES // size, 2), _CHUNK_EXAMPLES)
-        self._layer = _Layer(self._named.values(), lambda *arguments: self._loss(*arguments))
+        most = min(max(_CHUNK_VALUES // size, 2), _CHUNK_EXAMPLES)
+        self._layer = _Layer(self._named.values(), lambda *arguments: self._row_loss(*arguments))
         prepare_layer(self._layer)
         self._warned = False
 
-    def train(self, units: Iterable[str]) -> None:
         waiting: dict[object, dict[str, Examples]] = defaultdict(dict)
         for unit in units:
             try:
-                examples, _ = self._load(unit)
+                examples, _ = load(unit)
             except (Exception, SystemExit) as error:
-                self._fail(unit, error)
+                clipper.fail(unit, error)
                 continue
             if len(examples) != 1:
-                super().train([unit])
+                self._add_unit(unit, load, clipper)
                 continue
             kind = tuple((part.shape, part.dtype) for part in _parts(examples))
             waiting[kind][unit] = examples
-            if sum(map(len, waiting.values())) >= self._chunk:
-                self._train_chunk(waiting.pop(max(waiting, key=lambda kind: len(waiting[kind]))))
+            if sum(map(len, waiting.values())) >= most:
+                fullest = max(waiting, key=lambda kind: len(waiting[kind]))
+                self._add_chunk(waiting.pop(fullest), load, clipper)
         for chunk in waiting.values():
-            self._train_chunk(chunk)
+            self._add_chunk(chunk, load, clipper)
+        return self.total()
 
-    def _train_chunk(self, chunk: dict[str, Examples]) -> None:
+    def _add_chunk(self, chunk: dict[str, Examples], load: Loader, clipper: Clipper) -> None:
         try:
-            updates = self._by_key(self._updates(list(chunk.values())))
+            updates = self._updates(list(chunk.values()))
         except (Exception, SystemExit) as error:
             if not self._warned:
                 message = "per_example: training %d units one by one, after %s"
                 logging.getLogger("flwr").warning(message, len(chunk), type(error).__name__)
                 self._warned = True
-            super().train(chunk)
+            for unit in chunk:
+                self._add_unit(unit, load, clipper)
             return
+        rows = {key: update.reshape(len(chunk), -1) for key, update in updates.items()}
         squares = [
-            torch.linalg.vector_norm(update, dim=1, dtype=torch.float64) ** 2
-            for update in updates.values()
+            torch.linalg.vector_norm(r, dim=1, dtype=torch.float64) ** 2 for r in rows.values()
         ]
         norms = torch.stack(squares).sum(0).sqrt().tolist()
-        factors = [self._admit(unit, norm) for unit, norm in zip(chunk, norms, strict=True)]
+        factors = [clipper.factor(unit, norm) for unit, norm in zip(chunk, norms, strict=True)]
         left_out = [row for row, factor in enumerate(factors) if not factor]
-        for key, update in updates.items():
+        for key, update in rows.items():
             update[left_out] = 0  # A factor of zero would keep a NaN.
             # Not a matrix product, which a GPU may be set to round to 10 bits.
-            clipped_sum = update.mul_(update.new_tensor(factors)[:, None]).sum(0)
-            self._autograd.sum[key].view(-1).add_(clipped_sum)
+            self.sum[key].view(-1).add_(update.mul_(update.new_tensor(factors)[:, None]).sum(0))
 
-    def _by_key(self, steps: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Each key's own preconditioned copy of its parameter's steps."""
-        updates = {}
-        for keys, step in zip(self._keys, steps, strict=True):
-            for key in keys:
-                if (matrix := self._autograd.matrices.get(key)) is not None:
-                    updates[key] = (step.view(len(step), -1, len(matrix)) @ matrix).flatten(1)
-                else:
-                    updates[key] = step if key == keys[-1] else step.clone()
-        return updates
-
-    def _updates(self, chunk: list[Examples]) -> list[torch.Tensor]:
-        """For each trained parameter, every example's step: [examples, values]."""
-        trainer, dtype = self._autograd, next(iter(self._named.values())).dtype
-        trainer.reset()
+    def _updates(self, chunk: list[Examples]) -> dict[str, torch.Tensor]:
+        """By key, every example's preconditioned step: [examples, *shape]."""
+        dtype = next(iter(self._named.values())).dtype
+        self.reset()
         # Opacus maps over one float tensor, so an example's input and target share a row.
         self._like = _parts(chunk[0])
         parts = [torch.cat(column) for column in zip(*map(_parts, chunk), strict=True)]
         if any(not p.is_floating_point() and (p.to(dtype).to(p.dtype) != p).any() for p in parts):
             raise OverflowError(f"An integer in the data is too large for {dtype}.")
         rows = torch.cat([part.reshape(len(chunk), -1).to(dtype) for part in parts], 1)
-        rows = rows.to(trainer.device)
+        rows = rows.to(self.device)
 
         generators = _generator_states()
-        rates = rows.new_full((len(chunk),), -trainer.sgd.learning_rate)
+        rates = rows.new_full((len(chunk),), -self.sgd.learning_rate)
         with torch.no_grad():
             steps = ft_compute_per_sample_gradient(self._layer, [rows], rates)
-        state = trainer.model.state_dict(keep_vars=True)
-        if generators != _generator_states() or any(state[k] is not trainer.live[k] for k in state):
+        state = self.model.state_dict(keep_vars=True)
+        if generators != _generator_states() or any(state[k] is not self.live[k] for k in state):
             raise RuntimeError("The forward pass draws random numbers or replaces a buffer.")
         wide = torch.promote_types(dtype, torch.float32)
-        return [steps[p].reshape(len(chunk), -1).to(wide, copy=True) for p in self._named.values()]
+        # A tied parameter is in the update, and so in its norm, once for each of its keys.
+        updates = {
+            key: steps[live].reshape(len(chunk), *live.shape).to(wide, copy=True)
+            for key in self.sum
+            if (live := self.live[key]).requires_grad
+        }
+        self.preconditioner.before_clipping(updates)
+        return updates
 
-    def _loss(self, parameters: list[torch.Tensor], row: torch.Tensor) -> torch.Tensor:
+    def _row_loss(self, parameters: list[torch.Tensor], row: torch.Tensor) -> torch.Tensor:
         pieces = row.split([like.numel() for like in self._like], 1)
         parts = [p.reshape(q.shape).to(q.dtype) for p, q in zip(pieces, self._like, strict=True)]
         named = dict(zip(self._named, parameters, strict=True))
-        return self._autograd.loss(
-            lambda inputs: torch.func.functional_call(self._autograd.model, named, (inputs,)),
+        return self.loss(
+            lambda inputs: torch.func.functional_call(self.model, named, (inputs,)),
             Examples(*parts),
         )
 

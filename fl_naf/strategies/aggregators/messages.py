@@ -13,7 +13,7 @@ _LEGACY_PREFIX = {"train": "fitins", "evaluate": "evaluateins"}
 
 
 def instruction(
-    kind: str, arrays: ArrayRecord, config: Mapping[str, Any], *, legacy: bool
+    kind: str, arrays: ArrayRecord, config: Mapping[str, Any], legacy: bool = False
 ) -> RecordDict:
     """The content of a "train" or "evaluate" message."""
     if not legacy:
@@ -21,14 +21,15 @@ def instruction(
     prefix = _LEGACY_PREFIX[kind]
     # A NumPyClient empties the record that it is given, so it gets one of its own.
     parameters = ArrayRecord(dict(arrays.items()))
+    config = {key: value for key, value in config.items() if key != wire.FROZEN}  # Takes no lists.
     return RecordDict(
         {f"{prefix}.parameters": parameters, f"{prefix}.config": ConfigRecord(dict(config))}
     )
 
 
-def wants_legacy(reply: Message) -> bool:
+def wants_legacy(reply: object) -> bool:
     """Whether this is the error of a NumPyClient that was sent the Message API's records."""
-    reason = str(reply.error.reason) if reply.has_error() else ""
+    reason = str(reply.error.reason) if isinstance(reply, Message) and reply.has_error() else ""
     return any(f"{prefix}.parameters" in reason for prefix in _LEGACY_PREFIX.values())
 
 

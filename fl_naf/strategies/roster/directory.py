@@ -6,14 +6,13 @@ import logging
 import time
 from collections.abc import KeysView, Sequence
 
-import numpy as np
 from flwr.serverapp import Grid
 
 from fl_naf.errors import InputError
 from fl_naf.strategies.roster.query import NodeQuery
 from fl_naf.strategies.roster.roster import Roster
-from fl_naf.training.checkpoints import Store
-from fl_naf.training.randomness import name_blocks
+from fl_naf.training.randomness import Members
+from fl_naf.training.store import Store
 from fl_naf.units import shard_of
 
 _log = logging.getLogger("flwr")
@@ -44,7 +43,7 @@ class Directory:
         self._pool: list[int] = []
         self._turn = 0
         self._left_out: set[int] = set()
-        self._members: dict[tuple[int, int] | None, tuple[list[str], np.ndarray]] = {}
+        self._members: dict[tuple[int, int] | None, Members] = {}
         self._started = False
         self.legacy: set[int] = set()
 
@@ -128,11 +127,11 @@ class Directory:
                 self._admit()
         return changed
 
-    def members(self, shard: tuple[int, int] | None) -> tuple[list[str], np.ndarray]:
-        """The units of a shard, or all, in the roster's order; and their cipher blocks."""
+    def members(self, shard: tuple[int, int] | None) -> Members:
+        """The units of a shard, or all, in the roster's order."""
         if shard not in self._members:
             units = sorted(u for u in self._units if not shard or shard_of(u, shard[1]) == shard[0])
-            self._members[shard] = (units, name_blocks(units))
+            self._members[shard] = Members(units)
         return self._members[shard]
 
     def split(self, cohort: list[str]) -> list[list[str]]:

@@ -12,7 +12,9 @@ import numpy as np
 
 from fl_naf import files
 from fl_naf.accounting import Guarantee, PrivacyPlan
+from fl_naf.accounting.plan import load_plan
 from fl_naf.errors import InputError
+from fl_naf.paths import RunPaths
 
 FORMAT = 1
 
@@ -38,13 +40,13 @@ class Ledger:
 
 def read_ledgers(folder: str | PathLike[str]) -> dict[str, Ledger]:
     """The ledger of each DP model in a strategy's `folder`, or in a run folder, by model name."""
-    checkpoints = Path(folder) / "private" / "checkpoints"
+    checkpoints = RunPaths(Path(folder)).checkpoints
     if not checkpoints.is_dir():
         raise InputError(f"{folder} holds no checkpoints, and so no ledger.")
     ledgers = {}
     for file in sorted(checkpoints.glob("*.safetensors")):
         if ledger := files.read_arrays(file, FORMAT)[1]["ledger"]:
-            ledgers[file.stem] = Ledger(PrivacyPlan(**ledger["plan"]), ledger["releases"])
+            ledgers[file.stem] = Ledger(load_plan(ledger["plan"]), ledger["releases"])
     return ledgers
 
 
@@ -53,6 +55,7 @@ class Store:
 
     def __init__(self, folder: str | PathLike[str] | None) -> None:
         self.folder = None if folder is None else Path(folder)
+        self._paths = self.folder and RunPaths(self.folder)
         self.private_log: list[dict[str, Any]] = []
 
     @contextmanager
@@ -66,16 +69,16 @@ class Store:
             yield
 
     def load_roster(self) -> dict[str, Any] | None:
-        file = self._path("private/roster.json")
+        file = self._paths and self._paths.roster
         return files.read_json(file, FORMAT) if file and file.exists() else None
 
     def save_roster(self, roster: Mapping[str, Any]) -> None:
-        if file := self._path("private/roster.json"):
+        if file := self._paths and self._paths.roster:
             files.write_json(file, {"format": FORMAT, **roster})
 
     def load_checkpoint(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
-        file = self._path(f"private/checkpoints/{name}.safetensors")
-        model = self._path(f"models/{name}.safetensors")
+        file = self._paths and self._paths.checkpoint(name)
+        model = self._paths and self._paths.model(name)
         if file and file.exists():
             arrays, about = files.read_arrays(file, FORMAT)
             if about["ledger"] and model and model.exists():
@@ -96,17 +99,17 @@ class Store:
 
     def commit(self, name: str, arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]) -> None:
         """Store a model with its optimiser, clip norm and ledger, all or nothing."""
-        if file := self._path(f"private/checkpoints/{name}.safetensors"):
+        if file := self._paths and self._paths.checkpoint(name):
             files.write_arrays(file, arrays, {"format": FORMAT, **about})
 
     def save_model(
         self, name: str, arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]
     ) -> None:
         """Store a finished model, and say beside it whether it may be published."""
-        if not (file := self._path(f"models/{name}.safetensors")):
+        if not self._paths:
             return
+        file, notice = self._paths.model(name), self._paths.notice
         files.write_arrays(file, arrays, {"format": FORMAT, **about})
-        notice = file.with_name("README.txt")
         lines = notice.read_text().removeprefix(_NOTICE).splitlines() if notice.exists() else []
         lines = [line for line in lines if not line.startswith(f"{file.name}:")]
         verdict = "may be published" if about["publishable"] else "DO NOT PUBLISH"
@@ -118,9 +121,6 @@ class Store:
     def log(self, entry: dict[str, Any]) -> None:
         """Note what happened in a round, for the operator's eyes only."""
         self.private_log.append(entry)
-        if file := self._path("private/rounds.jsonl"):
+        if file := self._paths and self._paths.round_log:
             with file.open("a") as log:
                 log.write(json.dumps({"format": FORMAT, **entry}) + "\n")
-
-    def _path(self, relative: str) -> Path | None:
-        return self.folder and self.folder / relative

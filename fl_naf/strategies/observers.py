@@ -1,0 +1,94 @@
+"""What is done with each released round: evaluation on the server and on clients, and progress."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+
+from fl_naf import progress, wire
+from fl_naf.strategies.aggregators import messages
+from fl_naf.strategies.aggregators.grid import wave_size
+from fl_naf.strategies.roster.directory import Directory
+from fl_naf.training.loop import Observer
+from fl_naf.training.model import ModelInTraining
+
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+_log = logging.getLogger("flwr")
+
+
+def evaluate_on_server(evaluate_fns: Mapping[str, EvaluateFn], model: ModelInTraining) -> None:
+    """Call the model's `evaluate_fn`, and keep what it returns."""
+    state, evaluate_fn = model.state, evaluate_fns.get(model.name)
+    history = state.history["evaluate_metrics_serverapp"]
+    if evaluate_fn and state.completed not in history:
+        metrics = evaluate_fn(state.completed, wire.record_of(state.weights.arrays()))
+        if metrics is not None:
+            history[state.completed] = dict(metrics)
+
+
+def evaluate_on_clients(
+    grid: Grid,
+    directory: Directory,
+    config: Mapping[str, Any],
+    timeout: float,
+    model: ModelInTraining,
+) -> None:
+    """Flower's federated evaluation, on units drawn apart from the secret cohort."""
+    server_round, history = model.state.completed, model.state.history["evaluate_metrics_clientapp"]
+    if not (model.spec.fraction_evaluate and server_round) or server_round in history:
+        return
+    members, mean = directory.members(model.spec.shard), messages.MetricMean()
+    size = math.ceil(model.spec.fraction_evaluate * len(members.names))
+    chosen = model.randomness.fixed_cohort(server_round, members, size, "evaluation")
+    nodes = [node for unit in chosen if (node := directory.node_for([unit])) is not None]
+    arrays = wire.record_of(model.state.weights.arrays())
+    config, most = {**config, wire.ROUND: server_round}, wave_size(arrays)
+    while nodes:
+        wave, nodes, sent = nodes[:most], nodes[most:], []
+        for node in wave:
+            content = messages.instruction("evaluate", arrays, config, node in directory.legacy)
+            sent.append(Message(content, node, "evaluate"))
+        for reply in grid.send_and_receive(sent, timeout=timeout):
+            node = reply.metadata.src_node_id
+            if node in wave and node not in directory.legacy and messages.wants_legacy(reply):
+                directory.legacy.add(node)
+                nodes.append(node)
+            mean.add(reply)
+    history[server_round] = mean.marked()
+
+
+@contextmanager
+def showing_progress(models: Sequence[ModelInTraining]) -> Iterator[Observer]:
+    """An observer for the progress display or, where that is off, for Flower's log."""
+    shown = {model: model.state.completed for model in models}
+    total = sum(model.spec.cohort * model.last_round for model in models)
+    done = sum(model.spec.cohort * min(shown[model], model.last_round) for model in models)
+    logged = time.monotonic()
+
+    def status() -> str:
+        return ", ".join(_status(model) for model in models if not model.finished) or "done"
+
+    def observe(model: ModelInTraining) -> None:
+        nonlocal logged
+        task.advance(model.spec.cohort * (model.state.completed - shown[model]), status)
+        shown[model] = model.state.completed
+        logs = _log.isEnabledFor(logging.INFO) and not progress.is_shown()
+        if logs and time.monotonic() - logged > 5:
+            _log.info("%s", status())
+            logged = time.monotonic()
+
+    with progress.task("Training", total, done=done) as task:
+        yield observe
+
+
+def _status(model: ModelInTraining) -> str:
+    text = f"{model.name} round {model.state.completed}/{model.last_round}"
+    if plan := model.spec.plan:
+        text += f" (ε {math.ceil(plan.epsilon_after(model.state.completed) * 100) / 100:g} spent)"
+    return text

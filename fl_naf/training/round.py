@@ -1,0 +1,48 @@
+"""One round of federated averaging, with or without differential privacy (McMahan et al., 2018)."""
+
+from collections.abc import Generator
+
+from fl_naf.training import optimizer
+from fl_naf.training.clipping import ClippedSum
+from fl_naf.training.model import ModelInTraining
+from fl_naf.training.randomness import Members
+
+# It pauses to hand out a cohort, and goes on when it is sent that cohort's sum.
+Rounds = Generator[list[str], ClippedSum, None]
+
+
+def run_round(model: ModelInTraining, members: Members) -> Rounds:
+    """Take `model` through its next round. Nothing may show the new model before this returns."""
+    cohort = draw_cohort(model, members)
+    summed = yield cohort  # Each unit trains, and adds at most the clip norm.
+    finish_round(model, summed)
+    model.commit_round(summed)
+
+
+def draw_cohort(model: ModelInTraining, members: Members) -> list[str]:
+    """The next round's units: those that the plan lets in or, with no plan, a fixed number."""
+    spec, server_round = model.spec, model.state.completed + 1
+    if spec.plan is None:
+        return model.randomness.fixed_cohort(server_round, members, int(spec.cohort))
+    draws = model.randomness.draws(server_round, members)
+    return members.at(spec.plan.takes_part(server_round, draws).nonzero()[0])
+
+
+def finish_round(model: ModelInTraining, summed: ClippedSum) -> None:
+    """Sum → noise → mean → optimiser → next clip norm. It works in place, and stores nothing."""
+    spec, state, plan = model.spec, model.state, model.spec.plan
+    server_round, divisor, metrics = state.completed + 1, float(summed.sampled), summed.metrics
+    if plan:
+        noise = model.randomness.noise(server_round)
+        count = plan.add_noise(summed.total, summed.centred_count, state.clip_norm, noise)
+        # From here on all is post-processing. The divisor owes nothing to who took part.
+        divisor = plan.cohort * (state.clip_norm / plan.clip_norm if spec.steady_steps else 1)
+        metrics["clip-norm"] = state.clip_norm
+        state.clip_norm = plan.next_clip_norm(state.clip_norm, count)
+        model.preconditioner.after_noise(state.weights.split(summed.total))
+    rate = optimizer.scheduled_rate(spec.optimizer, server_round, spec.rounds or model.last_round)
+    vector = state.weights.vector
+    optimizer.step(spec.optimizer, vector, state.slots, summed.total, divisor, rate, server_round)
+    state.completed = server_round
+    if metrics:
+        state.history["train_metrics_clientapp"][server_round] = metrics
