@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from fl_naf.accounting import Guarantee, PrivacyPlan
 from fl_naf.errors import InputError
 from fl_naf.strategies.base import StrategyOptions, UnitStrategy
+from fl_naf.training.optimizer import ServerStep
 from fl_naf.training.spec import ModelSpec
 
 
@@ -30,6 +31,10 @@ class DPFedAvg(UnitStrategy):
     steady_steps
         Under adaptive clipping, scale each noisy mean by the first clip norm over the round's. The
         step and its noise then keep the size that the server's learning rate was chosen for.
+    server_step
+        `server_step(arrays, mean)` takes the place of the multiplication by Rᵀ. From the model and
+        the noisy mean of the clipped uR, both by key, it makes the update that the optimiser is
+        given. Apart from those two, it must read nothing that a protected unit has touched.
     **options
         `optimizer`, `train_config`, `frozen`, `roster`, `folder`, `seed`, `fraction_evaluate` and
         `client_metrics`: see `fl_naf.strategies.base.StrategyOptions`.
@@ -43,12 +48,15 @@ class DPFedAvg(UnitStrategy):
         *,
         preconditioner: Mapping[str, ArrayLike] | None = None,
         steady_steps: bool = False,
+        server_step: ServerStep | None = None,
         **options: Unpack[StrategyOptions],
     ) -> None:
         if not isinstance(plan, PrivacyPlan):
             raise InputError(f"DPFedAvg takes a PrivacyPlan, not {type(plan).__name__}.")
         if not isinstance(preconditioner, Mapping | None):
             raise InputError("The preconditioner must map arrays' keys to matrices.")
+        if not (server_step is None or callable(server_step)):
+            raise InputError(f"server_step must be a function, not {type(server_step).__name__}.")
         spec = ModelSpec(
             "dp-fedavg",
             plan.cohort,
@@ -57,6 +65,7 @@ class DPFedAvg(UnitStrategy):
             plan=plan,
             preconditioner=dict(preconditioner or {}),
             steady_steps=steady_steps and plan.clip_quantile is not None,
+            server_step=server_step,
         )
         super().__init__(spec, options)
         self._plan = plan

@@ -1,11 +1,15 @@
 """The server optimiser: how a round's mean update changes the model."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from fl_naf.errors import InputError, check_count, check_number
+
+# From the model and the noisy mean, still in the preconditioner's coordinates, to the update.
+ServerStep = Callable[[dict[str, np.ndarray], dict[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 _SLOTS = {"sgd": (), "momentum": ("mean",), "adam": ("mean", "square")}
 _BLOCK = 1 << 16  # So many values stay in the processor's cache through a step.
@@ -32,6 +36,8 @@ class ServerOptimizer:
         The rate rises linearly over this many rounds.
     decay_share
         The rate falls linearly over this last share of the rounds.
+    weight_decay
+        Each round first shrinks the weights by this times the rate. With "adam" that is AdamW.
     """
 
     kind: Literal["sgd", "momentum", "adam"] = "sgd"
@@ -41,6 +47,7 @@ class ServerOptimizer:
     adaptivity: float = 1e-5
     warmup_rounds: int = 0
     decay_share: float = 0.0
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         if self.kind not in _SLOTS:
@@ -51,6 +58,7 @@ class ServerOptimizer:
         check_number("adaptivity", self.adaptivity, above=0)
         check_count("warmup_rounds", self.warmup_rounds, at_least=0)
         check_number("decay_share", self.decay_share, at_least=0, at_most=1)
+        check_number("weight_decay", self.weight_decay, at_least=0, below=1 / self.learning_rate)
 
 
 def initial_slots(optimizer: ServerOptimizer, weights: np.ndarray) -> dict[str, np.ndarray]:
@@ -86,4 +94,6 @@ def step(
             square += (1 - second) * (update * update - square)
             root = np.sqrt(square / (1 - second**server_round))
             update = mean / (1 - first**server_round) / (root + optimizer.adaptivity)
+        if optimizer.weight_decay:
+            weights[span] *= 1 - rate * optimizer.weight_decay
         weights[span] += rate * update

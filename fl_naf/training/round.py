@@ -2,6 +2,8 @@
 
 from collections.abc import Generator
 
+import numpy as np
+
 from fl_naf.training import optimizer
 from fl_naf.training.clipping import ClippedSum
 from fl_naf.training.model import ModelInTraining
@@ -39,10 +41,22 @@ def finish_round(model: ModelInTraining, summed: ClippedSum) -> None:
         divisor = plan.cohort * (state.clip_norm / plan.clip_norm if spec.steady_steps else 1)
         metrics["clip-norm"] = state.clip_norm
         state.clip_norm = plan.next_clip_norm(state.clip_norm, count)
-        model.preconditioner.after_noise(state.weights.split(summed.total))
+        _to_weight_coordinates(model, summed.total, divisor)
     rate = optimizer.scheduled_rate(spec.optimizer, server_round, spec.rounds or model.last_round)
     vector = state.weights.vector
     optimizer.step(spec.optimizer, vector, state.slots, summed.total, divisor, rate, server_round)
     state.completed = server_round
     if metrics:
         state.history["train_metrics_clientapp"][server_round] = metrics
+
+
+def _to_weight_coordinates(model: ModelInTraining, total: np.ndarray, divisor: float) -> None:
+    """Take a noisy sum out of the coordinates that it was clipped in, in place."""
+    weights, server_step = model.state.weights, model.spec.server_step
+    if server_step is None:
+        model.preconditioner.after_noise(weights.split(total))
+        return
+    arrays = {key: array.copy() for key, array in weights.arrays().items()}
+    update = server_step(arrays, weights.split(total / divisor))
+    for key, values in weights.split(total).items():
+        values[...] = divisor * update[key]

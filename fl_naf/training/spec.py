@@ -9,7 +9,7 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.training.optimizer import ServerOptimizer
+from fl_naf.training.optimizer import ServerOptimizer, ServerStep
 
 # A checkpoint of format 1 names these fields of the plan and the optimiser, whatever their values.
 _ALWAYS_NAMED = {
@@ -34,6 +34,7 @@ class ModelSpec:
     frozen: tuple[str, ...] = ()
     preconditioner: Mapping[str, ArrayLike] = field(default_factory=dict, compare=False)
     steady_steps: bool = False
+    server_step: ServerStep | None = field(default=None, compare=False)
     seed: int | None = None
     twin: int = 0  # Tells apart the models of one run whose other settings are all equal.
     fraction_evaluate: float = 0.0
@@ -49,6 +50,7 @@ class ModelSpec:
         flat |= {"shard": self.shard, "frozen": self.frozen, "twin": self.twin}
         flat |= {"preconditioned": sorted(self.preconditioner)} if self.preconditioner else {}
         flat |= {"steady_steps": True} if self.steady_steps else {}
+        flat |= {"server_step": True} if self.server_step else {}
         flat |= {f"optimizer.{key}": value for key, value in _named(self.optimizer).items()}
         flat |= {f"train_config.{key}": value for key, value in self.train_config.items()}
         return json.loads(json.dumps(flat, default=repr, sort_keys=True), parse_int=_as_float)
