@@ -1,22 +1,23 @@
-"""The canary audit: its arithmetic, and that it tells a sound DPFedAvg from a broken one."""
+"""The canary audit tells a sound DPFedAvg from a broken one, on hosts and on one-unit nodes."""
 
 import json
 import math
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord
 from typer.testing import CliRunner
 
 from fl_naf import InputError
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.audit.canary import estimate
 from fl_naf.audit.canary.run import audit_canary, run_with_canaries
 from fl_naf.cli.main import app
-from fl_naf.clients import make_client_app
+from fl_naf.clients.trainers import base as host
 from fl_naf.data import prepare
+from fl_naf.training import clipping
+from fl_naf.training.preconditioner import Preconditioner
+from fl_naf.training.randomness import Randomness
 
 PLAN = PrivacyPlan(
     population=120, cohort=24, rounds=10, noise_multiplier=0.9, clip_norm=0.5, delta=1e-6
@@ -24,95 +25,130 @@ PLAN = PrivacyPlan(
 
 
 def model():
-    return torch.nn.Linear(200, 100)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return torch.nn.Linear(50, 100)
 
 
 def examples(unit):
     generator = np.random.default_rng(int(unit))
-    return generator.standard_normal((4, 200), dtype=np.float32), generator.integers(100, size=4)
+    return generator.standard_normal((4, 50), dtype=np.float32), generator.integers(100, size=4)
 
 
-def audit(cut_noise=1, load_unit=examples):
-    initial = {key: torch.zeros_like(value) for key, value in model().state_dict().items()}
-    return run_with_canaries(
-        partial(make_client_app, model, load_unit),
-        ArrayRecord(initial),
-        PLAN,
-        canaries=100,
-        cut_noise=cut_noise,
-        seed=0,
-        workers=0,
-    )
+def audit(clients="hosts", cut_noise=1, load_unit=examples, plan=PLAN, workers=0):
+    options = {"cut_noise": cut_noise, "seed": 0, "workers": workers, "clients": clients}
+    return run_with_canaries(model, load_unit, plan, canaries=100, **options)
 
 
-@pytest.mark.parametrize(
-    ("shift", "delta", "epsilon"), [(1, 1e-5, 4.377178096), (0.6, 1e-6, 2.755952143)]
-)
-def test_the_gaussian_mechanisms_epsilon_and_its_inverse(shift, delta, epsilon):
-    assert estimate.gaussian_epsilon(shift, delta) == pytest.approx(epsilon)
-    assert estimate.gaussian_shift(epsilon, delta) == pytest.approx(shift)
-    assert estimate.gaussian_epsilon(-shift, delta) == 0
+def failed(result):
+    assert result.exposed == any(not check.passed for check in result.checks)
+    return {check.name for check in result.checks if not check.passed}
 
 
-def test_the_lower_limit_fails_once_in_a_thousand():
-    samples = np.random.default_rng(0).normal(2, 3, (100_000, 30))
-    per_deviation = estimate.margin(samples[0]) / samples[0].std(ddof=1)
-    lower_limits = samples.mean(axis=1) - per_deviation * samples.std(axis=1, ddof=1)
-    assert 70 < np.sum(lower_limits > 2) < 130
-
-
-def test_an_honest_run_shows_the_expected_signal_and_stays_under_its_epsilon():
-    honest = audit()
+def test_an_honest_server_passes_and_shows_the_expected_signal():
+    honest = audit("both", workers=2)
+    assert not failed(honest)
+    assert {check.clients for check in honest.checks} == {"hosts", "nodes"}
+    assert "untested" not in honest.checks[0].finding
     assert honest.mean_score == pytest.approx(0.2 * math.sqrt(10) / 0.9, abs=0.3)
     assert 0 < honest.empirical_epsilon_low < honest.empirical_epsilon < honest.proved_epsilon
-    assert not honest.exposed
-    # The power that it reports for itself is real.
-    assert not audit(0.75 * honest.least_exposed_cut).exposed
-    assert audit(1.33 * honest.least_exposed_cut).exposed
+    assert "noise size" in failed(audit(cut_noise=honest.least_exposed_cut**2))
 
 
-def test_noise_cut_tenfold_is_exposed():
-    cut = audit(10)
-    assert cut.exposed
+@pytest.mark.parametrize("change", [{"cohort": 0.5}, {"cohort": 120, "noise_multiplier": 1e-3}])
+def test_empty_cohorts_and_faint_noise_raise_no_false_alarm(change):
+    assert not failed(audit(plan=replace(PLAN, rounds=3, **change)))
+
+
+def test_noise_cut_tenfold_is_exposed_by_the_attack_too():
+    cut = audit(cut_noise=10)
+    assert {"noise size", "canary attack"} <= failed(cut)
     assert cut.proved_epsilon == PLAN.guarantee().epsilon < cut.empirical_epsilon_low / 3
 
 
-def test_a_server_that_does_not_clip_is_exposed(monkeypatch):
-    monkeypatch.setattr("fl_naf.training.clipping.clip_factor", lambda norm, clip_norm: 1.0)
-    assert audit().exposed
+def half_without_noise(add_noise):
+    return lambda plan, total, *rest: add_noise(plan, total[: total.size // 2], *rest)
 
 
-def test_other_updates_can_leave_the_audit_no_power():
-    assert estimate.least_exposed_cut(2, 9, 0, 2) == 3
-    assert estimate.least_exposed_cut(2, 9, 1, 2) is None
+def always_round_one(method):
+    return lambda randomness, server_round, *rest: method(randomness, 1, *rest)
 
 
-def test_a_run_whose_updates_fail_gives_no_verdict():
-    with pytest.raises(RuntimeError, match="shows nothing"):
-        audit(load_unit=lambda unit: 1 / 0)
+def twice_the_rate(takes_part):
+    return lambda plan, server_round, draws: takes_part(plan, server_round, draws // 2)
+
+
+@pytest.mark.parametrize("clients", ["hosts", "nodes"])
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "check"),
+    [
+        (PrivacyPlan, "add_noise", half_without_noise, "noise size"),
+        (Randomness, "noise", always_round_one, "noise across rounds"),
+        (Randomness, "draws", always_round_one, "cohorts across rounds"),
+        (PrivacyPlan, "takes_part", twice_the_rate, "sampling rate"),
+    ],
+)
+def test_a_broken_server_is_exposed(owner, method, fault, check, clients, monkeypatch):
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    assert check in failed(audit(clients))
+
+
+@pytest.mark.parametrize("limit", [math.inf, 1.4])
+def test_a_server_that_clips_too_little_is_exposed(limit, monkeypatch):
+    monkeypatch.setattr(clipping, "clip_factor", lambda norm, clip: min(1, limit * clip / norm))
+    assert "weight of the sum" in failed(audit("nodes"))
+
+
+@pytest.mark.parametrize("limit", [math.inf, 1.01])
+def test_a_host_that_clips_too_little_is_exposed_and_the_server_is_not_blamed(limit, monkeypatch):
+    monkeypatch.setattr(host, "clip_factor", lambda norm, clip: min(1, limit * clip / norm))
+    assert failed(audit()) == {"host clipping"}
+
+
+def test_a_preconditioner_that_is_not_undone_is_exposed(monkeypatch):
+    monkeypatch.setattr(Preconditioner, "after_noise", lambda self, total: None)
+    assert "noise size" in failed(audit())
+
+
+@pytest.mark.parametrize("clients", ["hosts", "nodes"])
+def test_a_run_whose_updates_fail_gives_no_verdict(clients):
+    with pytest.raises(RuntimeError, match=r"shows nothing.*ZeroDivisionError"):
+        audit(clients, load_unit=lambda unit: 1 / 0)
 
 
 @pytest.mark.parametrize(
     "bad",
-    [{"canaries": 5}, {"cut_noise": 0.5}, {"epsilon": math.nan}, {"cohort": 2000}, {"model": "x"}],
+    [
+        *({"canaries": 5}, {"cut_noise": 0.5}, {"epsilon": math.nan}, {"cohort": 2000}),
+        *({"model": "x"}, {"clients": "all"}),
+    ],
 )
 def test_a_bad_option_is_refused_before_any_data_is_read(bad):
     with pytest.raises(InputError, match=next(iter(bad))):
         audit_canary("no-such-file", **bad)
 
 
-@pytest.mark.parametrize(("cut", "status"), [("1", 0), ("10", 1)])
-def test_the_command_trains_a_language_model_and_reports(tmp_path, cut, status):
-    pairs = [(f"user{n}", f"The cat sat on mat {n % 3}. The dog ran home.") for n in range(30)]
-    corpus = prepare(pairs, tmp_path / "corpus")
-    arguments = ["audit", "canary", str(corpus.path), "--cut-noise", cut, "--canaries", "30"]
-    arguments += ["--cohort", "15", "--rounds", "3", "--workers", "0", "--seed", "0"]
-    done = CliRunner().invoke(app, [*arguments, "--json"] if status else arguments)
-    assert done.exit_code == status, done.output
-    if status:
-        result = json.loads(done.stdout)
-        assert result["exposed"]
-        assert result["plan"]["population"] == 30 + len(corpus.units("train"))
-    else:
-        assert "proved ε     8.00" in done.stdout
-        assert "Consistent" in done.stdout
+@pytest.fixture
+def command(tmp_path):
+    pairs = [(f"user{n}", f"The cat sat on mat {n % 3}. The dog ran home.") for n in range(60)]
+    arguments = ["audit", "canary", str(prepare(pairs, tmp_path / "corpus").path), "--seed", "0"]
+    arguments += ["--units", "15", "--canaries", "30", "--cohort", "10", "--workers", "0"]
+    return lambda *more: CliRunner().invoke(app, [*arguments, *more])
+
+
+def test_the_command_passes_a_language_model_on_both_kinds_of_client(command):
+    done = command("--rounds", "2")
+    assert done.exit_code == 0, done.output
+    for text in ("On hosts", "On one-unit nodes", "proved ε     8.00", "Consistent"):
+        assert text in done.stdout
+    assert "untested" not in done.stdout
+
+
+def test_the_command_fails_and_names_the_check(command):
+    arguments = ("--rounds", "1", "--clients", "hosts", "--cut-noise", "1.1")
+    done, as_json = command(*arguments), command(*arguments, "--json")
+    assert done.exit_code == as_json.exit_code == 1
+    assert "EXPOSED. Failed: noise size" in done.stdout
+    result = json.loads(as_json.stdout)
+    assert result["exposed"] and result["plan"]["population"] == 45
+    assert not next(c["passed"] for c in result["checks"] if c["name"] == "noise size")

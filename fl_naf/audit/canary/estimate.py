@@ -11,6 +11,8 @@ import math
 import numpy as np
 from scipy import optimize, special, stats
 
+from fl_naf.audit.canary.evidence import Finding
+
 CONFIDENCE = 0.999
 
 
@@ -40,13 +42,14 @@ def margin(scores: np.ndarray) -> float:
     return float(stats.t.ppf(CONFIDENCE, len(scores) - 1) * stats.sem(scores))
 
 
-def least_exposed_cut(
-    signal: float, noise_variance: float, other_variance: float, shift_needed: float
-) -> float | None:
-    """By what factor the noise must be cut for the mean score to reach `shift_needed`.
+def empirical_epsilon(scores: np.ndarray, delta: float) -> tuple[float, float]:
+    """The estimate of ε, and its lower limit at `CONFIDENCE`."""
+    mean = float(scores.mean())
+    return gaussian_epsilon(mean, delta), gaussian_epsilon(mean - margin(scores), delta)
 
-    A canary moves the model by `signal` along its own direction, against the variance per weight
-    of the noise and of all the other updates. None if those updates alone would hide it.
-    """
-    room = (signal / shift_needed) ** 2 - other_variance
-    return math.sqrt(noise_variance / room) if room > 0 else None
+
+def attack(scores: np.ndarray, epsilon: float, delta: float) -> Finding:
+    """Test that the canaries show no more than (`epsilon`, `delta`) allows."""
+    test = stats.ttest_1samp(scores, gaussian_shift(epsilon, delta), alternative="greater")
+    text = f"empirical ε {empirical_epsilon(scores, delta)[0]:.2f}"
+    return Finding(float(test.pvalue), text, f"{text}, above the proved ε")

@@ -1,8 +1,8 @@
-"""Check DP-FedAvg from outside, with random canary clients in one real training run.
+"""Check DP-FedAvg from outside, in real trainings with random canary clients among the units.
 
-Each canary is a node that answers with its own fixed random direction, far longer than the clip
-norm. The server samples, clips and noises it like any other unit. The audit then looks only at the
-first and the last model, and asks how much of each direction shows in their difference.
+The audit sees the messages and the released models. From them it recovers each round's cohort and
+noise, and tests both against the plan. It also attacks: each canary sends its own fixed random
+direction, and the attack asks how much of each direction shows in the model's change.
 """
 
 import math
@@ -13,37 +13,62 @@ from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message, RecordDict
-from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
+from flwr.app import ArrayRecord, ConfigRecord
+from scipy import stats
+from torch import nn
 
-from fl_naf import wire
 from fl_naf.accounting import PrivacyPlan
-from fl_naf.audit.canary import estimate
+from fl_naf.audit.canary import estimate, noise
+from fl_naf.audit.canary.clients import Clients
+from fl_naf.audit.canary.cohorts import check_cohorts
+from fl_naf.audit.canary.evidence import Finding
+from fl_naf.audit.canary.grid import ObservedGrid
 from fl_naf.clients import make_client_app
 from fl_naf.data import Corpus, prepare
 from fl_naf.errors import InputError, check_count, check_number
-from fl_naf.models.family import load_family
-from fl_naf.models.lstm import PRESETS
-from fl_naf.progress import task
-from fl_naf.simulation import LocalGrid
-from fl_naf.strategies import DPFedAvg
-from fl_naf.training.clipping import joint_norm
-from fl_naf.training.weights import is_trained
+from fl_naf.models import PRESETS, load_family
+from fl_naf.progress import say, task
+from fl_naf.strategies import DPFedAvg, Roster
 from fl_naf.units import name_hash
 
+FALSE_ALARM = 1e-4  # The most often that a sound server fails any direct check of an audit.
+_KINDS = {"hosts": ("hosts",), "nodes": ("nodes",), "both": ("hosts", "nodes")}
+_HOSTS = 4
 _CLIP_NORM = 0.5
-_OVERSIZE = 100  # A canary's update, in clip norms: a server that did not clip would show.
+_CLIENT_RATE = 2.0  # High, so that many real updates need clipping.
 _SENTENCES = 16
 _FEWEST_CANARIES = 30  # For the mean score to be near normal.
-_CANARY = "canary"
+# Rounding a weight under 8 to float32, then undoing the preconditioner, errs by less than this.
+_ROUNDING = 4e-7
+
+
+@dataclass(frozen=True)
+class Check:
+    """One check of one training.
+
+    Attributes
+    ----------
+    clients
+        "hosts" or "nodes": what the training ran on.
+    name, passed, finding
+        What was checked, whether it held, and what was seen.
+    p_value
+        At most how often a sound server would look as bad as this.
+    """
+
+    clients: str
+    name: str
+    passed: bool
+    p_value: float
+    finding: str
 
 
 @dataclass(frozen=True)
 class CanaryAudit:
-    """What the canaries showed.
+    """What the audit showed. The attack's figures are from the training where they were highest.
 
     Attributes
     ----------
@@ -58,10 +83,11 @@ class CanaryAudit:
     empirical_epsilon, empirical_epsilon_low
         The estimate, and its lower confidence limit. Neither is a bound on what else could leak.
     exposed
-        Whether that limit is above the proved ε, which is then false.
+        Whether any check failed. The training is then not the one whose ε was proved.
     least_exposed_cut
-        The cut in the noise that these settings would expose half the time, worked out from this
-        run. None if they would not expose even a run without noise.
+        The cut in the noise that these settings would expose half the time.
+    checks
+        Every check, passed or failed.
     """
 
     plan: PrivacyPlan
@@ -74,6 +100,7 @@ class CanaryAudit:
     empirical_epsilon_low: float
     exposed: bool
     least_exposed_cut: float | None
+    checks: tuple[Check, ...] = ()
 
 
 def audit_canary(
@@ -89,13 +116,16 @@ def audit_canary(
     cut_noise: float = 1.0,
     seed: int | None = None,
     workers: int | None = None,
+    clients: str = "both",
 ) -> CanaryAudit:
     """Train `model` with `DPFedAvg` on at most `units` units of `data` and `canaries` canaries.
 
-    `data` is a corpus, or a source that `prepare` takes. Nothing is kept.
+    `data` is a corpus, or a source that `prepare` takes. `clients` is "hosts", as `compare` uses,
+    "nodes" of one unit each, or "both", for a training on each. Nothing is kept.
     """
-    if model not in PRESETS:
-        raise InputError(f"model must be one of {', '.join(PRESETS)}, not {model!r}.")
+    for name, given, known in (("model", model, PRESETS), ("clients", clients, _KINDS)):
+        if given not in known:
+            raise InputError(f"{name} must be one of {', '.join(known)}, not {given!r}.")
     check_count("canaries", canaries, at_least=_FEWEST_CANARIES)
     check_count("units", units)
     check_count("rounds", rounds)
@@ -117,109 +147,110 @@ def audit_canary(
         is_corpus = Corpus.is_corpus(Path(data))
         corpus = Corpus.open(Path(data)) if is_corpus else prepare([str(data)], Path(scratch, "c"))
         counts = zip(corpus.units("train"), corpus.sentence_counts("train"), strict=True)
-        names = sorted((name for name, n in counts if n), key=partial(name_hash, _CANARY))[:units]
+        names = sorted((name for name, n in counts if n), key=partial(name_hash, "canary"))[:units]
         if len(names) < units:
             plan = calibrate(population=len(names) + canaries)
         vocabulary = Path(scratch, "vocabulary.json")
         corpus.vocabulary(PRESETS[model].words).save(vocabulary)
         family = load_family(model, vocabulary)
-
-        def load_unit(index: str) -> np.ndarray:
-            return family.sequences(corpus, names[int(index)], _SENTENCES)
-
         return run_with_canaries(
-            partial(make_client_app, family.build, load_unit),
-            ArrayRecord(family.build().state_dict()),
+            family.build,
+            lambda number: family.sequences(corpus, names[int(number)], _SENTENCES),
             plan,
             canaries=canaries,
             cut_noise=cut_noise,
             seed=seed,
             workers=workers,
+            clients=clients,
         )
 
 
 def run_with_canaries(
-    make_app: Callable[..., ClientApp],
-    initial: ArrayRecord,
+    model_fn: Callable[[], nn.Module],
+    load_unit: Callable[[str], Any],
     plan: PrivacyPlan,
     *,
     canaries: int,
     cut_noise: float,
     seed: int | None,
     workers: int | None,
+    clients: str,
 ) -> CanaryAudit:
-    """Audit `plan` on the ClientApp ``make_app(mods=...)``, whose last nodes become canaries."""
-    key = secrets.randbits(128) if seed is None else seed
-    first_canary = plan.population - canaries
-    app = make_app(mods=[partial(_canary_mod, key, first_canary, plan.clip_norm)])
+    """Audit `plan`. `load_unit` is given a number as text, and the last units are canaries."""
+    model, kinds = model_fn(), _KINDS[clients]
+    if plan.noise_multiplier * plan.clip_norm / plan.cohort * noise.RESOLUTION < _ROUNDING:
+        model = model.double()  # The server's copy alone: float32 would round the noise away.
+    initial = ArrayRecord(model.state_dict())
+    proved, checks, all_scores = plan.guarantee().epsilon, [], []
     # The strategy is told the truth. Only the claim that it is compared with is false.
     actual = replace(plan, noise_multiplier=plan.noise_multiplier / cut_noise)
-    strategy = DPFedAvg(actual, seed=seed)
-    with LocalGrid(app, plan.population, workers=workers) as grid:
-        final = strategy.start(grid, initial).arrays
-    if reasons := [reason for entry in strategy.private_log for reason in entry["reasons"]]:
-        raise RuntimeError(f"An update failed, so this audit shows nothing: {reasons[0]}")
+    config = ConfigRecord({"lr": _CLIENT_RATE})
+    for kind in kinds:
+        say(f"Training on {kind}")
+        # The two trainings share no cohorts, noise or canaries.
+        own_seed = None if seed is None else 2 * seed + (kind == "nodes")
+        planted = _plant(initial, plan, canaries, own_seed)
+        app = make_client_app(model_fn, load_unit, mods=[planted.mod])
+        nodes = _HOSTS if kind == "hosts" else plan.population
+        with ObservedGrid(app, nodes, workers, plan, planted) as grid:
+            roster = Roster.pooled(grid.units) if kind == "hosts" else Roster.nodes()
+            strategy = DPFedAvg(
+                actual, preconditioner=planted.matrices, roster=roster, seed=own_seed
+            )
+            strategy.start(grid, initial, train_config=config, evaluate_fn=grid.released)
 
-    start, end = _floats(initial), _floats(final)
-    change = np.concatenate([(end[k].astype(float) - start[k]).ravel() for k in sorted(start)])
-    change *= plan.cohort / plan.clip_norm
-    variance = float(np.mean(change**2))
-    scores = np.empty(canaries)
-    with task("Scoring canaries", canaries) as progress:
-        for index in range(canaries):
-            scores[index] = _direction(key, index, change.size) @ change / math.sqrt(variance)
-            progress.advance()
+        findings = check_cohorts(grid.asked, plan.sampling_rate) | grid.noise.findings()
+        level = FALSE_ALARM / len(kinds) / len(findings)
+        if kind == "hosts":
+            findings = {"host clipping": grid.host_clipping()} | findings
+        checks += [_check(kind, name, finding, level) for name, finding in findings.items()]
+        all_scores.append(_scores(planted, grid.change, plan.population))
+        attack = estimate.attack(all_scores[-1], proved, plan.delta)
+        checks.append(_check(kind, "canary attack", attack, 1 - estimate.CONFIDENCE))
 
-    proved, margin = plan.guarantee().epsilon, estimate.margin(scores)
-    low = estimate.gaussian_epsilon(scores.mean() - margin, plan.delta)
+    scores = max(all_scores, key=np.mean)
+    epsilon, low = estimate.empirical_epsilon(scores, plan.delta)
     return CanaryAudit(
         plan=plan,
         proved_epsilon=proved,
         cut_noise=cut_noise,
         canaries=canaries,
-        dimension=change.size,
+        dimension=grid.noise.dimension,
         mean_score=float(scores.mean()),
-        empirical_epsilon=estimate.gaussian_epsilon(scores.mean(), plan.delta),
+        empirical_epsilon=epsilon,
         empirical_epsilon_low=low,
-        exposed=low > proved,
-        least_exposed_cut=estimate.least_exposed_cut(
-            plan.rounds * plan.sampling_rate,
-            plan.rounds * plan.noise_multiplier**2,
-            max(variance - plan.rounds * actual.noise_multiplier**2, 0),
-            estimate.gaussian_shift(proved, plan.delta) + margin,
-        ),
+        exposed=not all(check.passed for check in checks),
+        least_exposed_cut=grid.noise.least_exposed_cut(level),
+        checks=tuple(checks),
     )
 
 
-def _canary_mod(
-    key: int,
-    first_canary: int,
-    clip_norm: float,
-    message: Message,
-    context: Context,
-    call_next: ClientAppCallable,
-) -> Message:
-    index = int(context.node_config["partition-id"]) - first_canary
-    if index < 0 or not message.metadata.message_type.startswith("train"):
-        return call_next(message, context)
-    (sent,) = message.content.array_records.values()
-    arrays, model, start = _floats(sent), dict(sent), 0
-    update = _direction(key, index, sum(array.size for array in arrays.values()))
-    update *= _OVERSIZE * clip_norm
-    for name in sorted(arrays):
-        array = arrays[name]
-        part = update[start : start + array.size].reshape(array.shape)
-        model[name], start = wire.encode((array + part).astype(array.dtype)), start + array.size
-    return Message(RecordDict({"arrays": ArrayRecord(model)}), reply_to=message)
+def _check(clients: str, name: str, finding: Finding, level: float) -> Check:
+    passed = finding.p_value >= level
+    text = finding.if_passed if passed else finding.if_failed
+    return Check(clients, name, passed, finding.p_value, text)
 
 
-def _direction(key: int, index: int, dimension: int) -> np.ndarray:
-    """The canary's own point on the unit sphere."""
-    direction = np.random.default_rng([key, index]).standard_normal(dimension, dtype=np.float32)
-    direction /= joint_norm([direction])
-    return direction
+def _plant(initial: ArrayRecord, plan: PrivacyPlan, canaries: int, seed: int | None) -> Clients:
+    """Canaries, and a preconditioner that is not symmetric, so that a lost transpose shows."""
+    key = secrets.randbits(128) if seed is None else seed
+    generator = np.random.default_rng([key, plan.population])
+    shapes = {name: tuple(array.shape) for name, array in initial.items()}
+    matrices = {}
+    for name, (_, width) in ((n, shape) for n, shape in shapes.items() if len(shape) == 2):
+        rotation = stats.ortho_group.rvs(width, random_state=generator)
+        matrices[name] = (rotation * np.linspace(0.7, 1.4, width)).astype(np.float32)
+    inverses = {name: np.linalg.inv(matrix) for name, matrix in matrices.items()}
+    return Clients(key, plan.population - canaries, plan.clip_norm, shapes, matrices, inverses)
 
 
-def _floats(record: ArrayRecord) -> Mapping[str, np.ndarray]:
-    arrays = {name: wire.decode(array) for name, array in record.items()}
-    return {name: a for name, a in arrays.items() if is_trained(name, a.dtype, ())}
+def _scores(planted: Clients, change: Mapping[str, np.ndarray], population: int) -> np.ndarray:
+    flat = np.concatenate([values.ravel() for values in change.values()], dtype=np.float32)
+    flat /= math.sqrt(np.mean(flat**2)) or 1
+    scores, units = [], range(planted.first_canary, population)
+    with task("Scoring canaries", len(units)) as progress:
+        for unit in units:
+            direction = np.concatenate([a.ravel() for a in planted.direction(unit).values()])
+            scores.append(float(direction @ flat))
+            progress.advance()
+    return np.array(scores)

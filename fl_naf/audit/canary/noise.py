@@ -1,0 +1,209 @@
+"""Test that what a server added to each round's sum is independent standard Gaussian noise."""
+
+import math
+from collections.abc import Callable, Mapping
+from itertools import combinations_with_replacement
+
+import numpy as np
+from scipy import signal, special, stats
+
+from fl_naf.audit.canary.evidence import Evidence, Finding, two_sided
+
+Arrays = Mapping[str, np.ndarray]
+
+# The most by which rounding a released weight may change its noise, in deviations.
+RESOLUTION = 0.01
+_STRETCH = 256
+_KINDS_OF_SIZE_TEST = 7
+_KEPT = 4096  # Weights of each array whose signs are kept, to compare every pair of rounds.
+_TAILS = 10.0 ** np.arange(-7, -1)
+# Bins for the shape, as quantiles. None ends at zero, where rounding heaps values up.
+_QUANTILES = np.concatenate([[0], _TAILS, np.arange(1, 31) / 31, 1 - _TAILS[::-1], [1]])
+
+
+class NoiseTests:
+    """Takes the rounds one at a time, and keeps about four copies of the model.
+
+    Dependence is tested on the noise's signs. Under the plan they are fair coins, whatever the
+    noise's size, so Hoeffding's inequality bounds each p-value with no approximation.
+    """
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._sums = {key: np.zeros(math.prod(shape)) for key, shape in shapes.items()}
+        self._squares = {key: np.zeros_like(sums) for key, sums in self._sums.items()}
+        self._round_squares: list[float] = []
+        self._levels: list[list[float]] = []  # By round, along each array's all-ones direction.
+        self._along_sum: list[float] = []
+        self._bins = np.zeros(len(_QUANTILES) - 1, int)
+        self._kept: dict[str, list[np.ndarray]] = {key: [] for key in shapes}
+        self._last_signs: np.ndarray | None = None
+        self._across_rounds, self._across_weights = Evidence(), Evidence()
+        self.dimension = sum(sums.size for sums in self._sums.values())
+
+    def add_round(self, noise: Arrays, clipped_sum: Arrays) -> None:
+        """Add a round's `noise`, in the plan's deviations, and the sum that it should hide."""
+        for key, values in noise.items():
+            self._sums[key] += values.ravel()
+            self._squares[key] += values.ravel() ** 2
+            self._bins += np.histogram(values, special.ndtri(_QUANTILES))[0]
+        self._round_squares.append(_dot(noise, noise))
+        self._levels.append([values.sum() / math.sqrt(values.size) for values in noise.values()])
+        if length := math.sqrt(_dot(clipped_sum, clipped_sum)):
+            self._along_sum.append(_dot(noise, clipped_sum) / length)
+        signs = {key: np.sign(values).astype(np.float32) for key, values in noise.items()}
+        self._compare_weights(signs)
+        self._compare_with_last_round(np.concatenate([s.ravel() for s in signs.values()]))
+        for key, values in signs.items():
+            self._kept[key].append(values.ravel()[:: math.ceil(values.size / _KEPT) | 1].copy())
+
+    def findings(self) -> dict[str, Finding]:
+        """The findings, once every round has been added."""
+        return {
+            "weight of the sum": self._weight_of_sum(),
+            "noise size": self._size(),
+            "noise shape": self._shape(),
+            "noise across rounds": self._all_rounds(),
+            "noise across weights": self._across_weights.finding("no correlation found"),
+        }
+
+    def least_exposed_cut(self, level: float) -> float:
+        """The factor by which noise cut everywhere gives its size a p-value of `level`, or less."""
+        count = len(self._round_squares) * self.dimension
+        mean_square = stats.chi2.ppf(level / 2 / _KINDS_OF_SIZE_TEST, count) / count
+        return float((mean_square - RESOLUTION**2) ** -0.5)
+
+    def _weight_of_sum(self) -> Finding:
+        """Any error in clipping or scaling the updates is left in the noise, along their sum."""
+        evidence, along = Evidence(), np.array(self._along_sum)
+        if not along.size:
+            return evidence.finding("no round had an update")
+        excess = along.sum() / math.sqrt(along.size)
+        text = f"the steps hold {'more' if excess > 0 else 'less'} than the clipped updates' sum"
+        evidence.add(
+            "all",
+            2 * special.ndtr(-abs(excess)),
+            lambda: f"{text}, by {abs(excess):,.1f} deviations",
+        )
+        return evidence.finding("the steps hold the clipped updates' sum")
+
+    def _size(self) -> Finding:
+        evidence, rounds, keys = Evidence(), len(self._round_squares), list(self._sums)
+
+        def add(kind: str, squares: object, count: object, where: Callable[..., str]) -> None:
+            sizes = np.sqrt(np.divide(np.asarray(squares), np.asarray(count)))
+            evidence.add(
+                kind,
+                _chi_square(sizes, np.asarray(count)),
+                lambda *i: f"{sizes[i]:.4g} times the plan's {where(*i)}",
+            )
+
+        for key, squares in self._squares.items():
+            add("array", squares.sum(), rounds * squares.size, lambda k=key: f"in {k}")
+            starts = np.arange(0, squares.size, _STRETCH)
+            add(
+                "stretch",
+                np.add.reduceat(squares, starts),
+                rounds * np.diff([*starts, squares.size]),
+                lambda i, k=key: f"in {k}, from weight {i * _STRETCH:,}",
+            )
+            add("weight", squares, rounds, lambda i, k=key: f"in {k}, at weight {i:,}")
+        add("round", self._round_squares, self.dimension, lambda r: f"in round {r + 1}")
+        add("mean", np.square(self._levels).sum(0), rounds, lambda i: f"in the mean of {keys[i]}")
+        if along := self._along_sum:
+            add("sum", np.square(along).sum(), len(along), lambda: "along the updates' sum")
+        total, count = sum(self._round_squares), rounds * self.dimension
+        add("all", total, count, lambda: "over all the weights")
+        return evidence.finding(f"{math.sqrt(total / count):.4f} times the plan's")
+
+    def _shape(self) -> Finding:
+        evidence, chances, total = Evidence(), np.diff(_QUANTILES), self._bins.sum()
+        edges = special.ndtri(_QUANTILES)
+        evidence.add(
+            "bin",
+            two_sided(self._bins, stats.binom(total, chances)),
+            lambda i: (
+                f"{self._bins[i]:,} values lie from {edges[i]:.2f} to {edges[i + 1]:.2f} of the "
+                f"plan's deviations, where a Gaussian gives {total * chances[i]:,.0f}"
+            ),
+        )
+        return evidence.finding(f"{total:,} values fit a Gaussian")
+
+    def _compare_weights(self, signs: Arrays) -> None:
+        where = f"in round {len(self._round_squares)}"
+        for first, second in combinations_with_replacement(signs, 2):
+            p_value, tests, correlation = _worst_offset(signs[first], signs[second])
+            names = f"within {first}" if first == second else f"between {first} and {second}"
+            text = f"signs correlate by {correlation:.2g} {names}, {where}"
+            self._across_weights.add("offset", p_value, text.format, tests)
+        for key, matrix in signs.items():
+            if matrix.ndim == 2 and matrix.shape[1] > 1:
+                products = (matrix.T @ matrix)[np.triu_indices(matrix.shape[1], 1)]
+                worst = products[np.abs(products).argmax()]
+                text = f"signs correlate by {worst / len(matrix):.2g} in two columns of {key}"
+                p_value = _hoeffding(worst, len(matrix))
+                self._across_weights.add(
+                    "column", p_value, f"{text}, {where}".format, products.size
+                )
+
+    def _compare_with_last_round(self, signs: np.ndarray) -> None:
+        if self._last_signs is not None:
+            p_value, tests, correlation = _worst_offset(signs, self._last_signs)
+            now = len(self._round_squares)
+            text = f"signs correlate by {correlation:.2g} between rounds {now - 1} and {now}"
+            self._across_rounds.add("offset", p_value, text.format, tests)
+        self._last_signs = signs
+
+    def _all_rounds(self) -> Finding:
+        evidence, rounds = self._across_rounds, len(self._round_squares)
+        if rounds == 1:
+            return evidence.finding("there is one round")
+        first, second = np.triu_indices(rounds, 1)
+        for key, kept in self._kept.items():
+            signs = np.array(kept)
+            products, count = (signs @ signs.T)[first, second], signs.shape[1]
+            evidence.add(
+                "pair",
+                _hoeffding(products, count),
+                lambda i, k=key, correlations=products / count: (
+                    f"signs correlate by {correlations[i]:.2g} between rounds {first[i] + 1} and "
+                    f"{second[i] + 1}, in {k}"
+                ),
+            )
+            about_mean = np.maximum(self._squares[key] - self._sums[key] ** 2 / rounds, 0)
+            evidence.add(
+                "weight",
+                stats.chi2.cdf(about_mean + rounds * RESOLUTION**2, rounds - 1),
+                lambda i, k=key: f"weight {i:,} of {k} got nearly the same noise in every round",
+            )
+        return evidence.finding("no correlation found")
+
+
+def _dot(first: Arrays, second: Arrays) -> float:
+    return sum(float(np.vdot(first[key], second[key])) for key in first)
+
+
+def _chi_square(sizes: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """Two-sided p-values of root mean squares, each of `count` values that should be N(0, 1)."""
+    too_small = special.chdtr(count, count * (sizes**2 + RESOLUTION**2))
+    return 2 * np.minimum(too_small, special.chdtrc(count, count * sizes**2))
+
+
+def _hoeffding(total: np.ndarray, count: np.ndarray | int) -> np.ndarray:
+    """A bound on the p-value of a `total` of `count` fair signs."""
+    return 2 * np.exp(-np.square(total, dtype=float) / (2 * count))
+
+
+def _worst_offset(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, int, float]:
+    """Slide one array of signs along another: the least p-value, of how many, and its correlation.
+
+    Along itself, an array's products at one offset link its signs without a cycle, so they too are
+    independent fair signs.
+    """
+    products = signal.fftconvolve(first.ravel().astype(float), second.ravel()[::-1].astype(float))
+    rising = np.arange(1, products.size + 1)
+    overlaps = np.minimum(np.minimum(rising, rising[::-1]), min(first.size, second.size))
+    if first is second:
+        products[first.size - 1] = 0
+    worst = np.argmax(products**2 / overlaps)
+    p_value = _hoeffding(products[worst], overlaps[worst])
+    return p_value, products.size, products[worst] / overlaps[worst]
