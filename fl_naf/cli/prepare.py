@@ -21,6 +21,14 @@ def prepare(
         ),
     ],
     out: Annotated[Path, Option(help="The corpus folder to write or replace.")],
+    public: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SOURCE",
+            help="Text that is free to use, for the vocabulary and the warm start; may be "
+            "repeated. Without it, a tenth of the authors serve for that and get no protection.",
+        ),
+    ] = None,
     unit_field: Annotated[
         str | None,
         Option(help="The field that names the unit, or author, post, file or folder."),
@@ -57,6 +65,7 @@ def prepare(
     corpus = data.prepare(
         sources,
         out,
+        public=public,
         unit_field=unit_field,
         text_field=text_field,
         encoding=encoding,

@@ -1,7 +1,7 @@
 """Records to the arrays of a corpus, in two passes that keep the text on disk.
 
-The first pass spools each record's text to disk and counts the words of `public` units. The
-second reads the spool unit by unit, and numbers its tokens with the finished vocabulary.
+The first pass spools each record's text to disk. The second reads the spool unit by unit: the
+`public` units for the vocabulary, then all of them to number their tokens.
 """
 
 import hashlib
@@ -10,7 +10,8 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
+from itertools import groupby, repeat
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,9 @@ from fl_naf.data.tokens import BREAK, MAX_WORDS, SENTENCE_WORDS, Vocabulary, spl
 from fl_naf.progress import task
 from fl_naf.units import SPLITS, Split, split_of
 
+MIN_WORD_UNITS = 3
+"""How many `public` units must use a word. The rarer ones stay unknown in the public text too, so
+that a model trained on it meets the unknown token about as often as it will in other text."""
 _UNKNOWN = 0xFFFF
 _PUBLIC = SPLITS.index("public")
 _RUN_BYTES = 1 << 20
@@ -41,7 +45,7 @@ class Builder:
         self._folder, self._spool, self._words = folder, spool, words
         self._tokenized = tokenized
         self._tokenize = split_tokens if tokenized else tokenize
-        self._public_counts: Counter[str] = Counter()
+        self.authors_may_be_public = True
         self.units: dict[str, int] = {}
         self._splits = bytearray()
         # A run is a stretch of the spool that belongs to one unit.
@@ -52,7 +56,10 @@ class Builder:
         index = self.units.get(unit)
         if index is None:
             index = self.units[unit] = len(self.units)
-            self._splits.append(SPLITS.index(split or split_of(unit)))
+            split = split or split_of(unit)
+            if split == "public" and not self.authors_may_be_public:
+                split = "train"
+            self._splits.append(SPLITS.index(split))
         if not text:
             return
         size = self._spool.write(f"{text}{BREAK}".encode())
@@ -61,15 +68,14 @@ class Builder:
         else:
             self._run_units.append(index)
             self._run_sizes.append(size)
-        if self._words is None and self._splits[index] == _PUBLIC:
-            self._public_counts.update(self._tokenize(text))
 
     def finish(self) -> tuple[dict[str, Any], str]:
         """Write the arrays. Returns their counts and their fingerprint."""
         names = sorted(self.units)
         order = np.fromiter(map(self.units.get, names), np.int64, len(names))
         splits = np.frombuffer(self._splits, np.uint8)[order]
-        words = self._vocabulary()
+        ranks = np.argsort(order)
+        words = self._vocabulary(ranks, splits == _PUBLIC)
         Vocabulary(words).save(self._folder / "vocabulary.json")
         digest = hashlib.sha256(BREAK.join([str(len(words)), *words, *names]).encode())
         text_sizes = np.zeros(len(names), np.int64)
@@ -80,7 +86,7 @@ class Builder:
         ):
             passages = PassageFinder(self._folder)
             rows = _SentenceRows(sentence_file, words, len(names), passages, self._tokenized)
-            for unit, text in self._texts_by_unit(np.argsort(order)):
+            for unit, text in self._texts_by_unit(ranks, np.ones(len(names), bool)):
                 text_sizes[unit] += text_file.write(text)
                 digest.update(text)
                 rows.add(unit, self._tokenize(text.decode()))
@@ -109,21 +115,29 @@ class Builder:
         }
         return counts, digest.hexdigest()
 
-    def _vocabulary(self) -> Sequence[str]:
+    def _vocabulary(self, ranks: np.ndarray, public: np.ndarray) -> Sequence[str]:
         if self._words is not None:
             return self._words[:MAX_WORDS]
-        counts = self._public_counts
-        del counts[BREAK]
-        return sorted(sorted(counts), key=counts.__getitem__, reverse=True)[:MAX_WORDS]
+        uses: Counter[str] = Counter()
+        users: Counter[str] = Counter()
+        for _, pieces in groupby(self._texts_by_unit(ranks, public), itemgetter(0)):
+            own: set[str] = set()
+            for _, text in pieces:
+                uses.update(tokens := self._tokenize(text.decode()))
+                own.update(tokens)
+            users.update(own - {BREAK})
+        common = sorted(word for word, count in users.items() if count >= MIN_WORD_UNITS)
+        return sorted(common, key=uses.__getitem__, reverse=True)[:MAX_WORDS]
 
-    def _texts_by_unit(self, ranks: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """Each unit's place among the sorted names, and its text in pieces of bounded size."""
+    def _texts_by_unit(self, ranks: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, bytes]]:
+        """Each wanted unit's place among the sorted names, and its text in bounded pieces."""
         self._spool.flush()
         spool = getattr(self._spool, "raw", self._spool)
         units = ranks.astype(np.int32)[np.frombuffer(self._run_units, np.intc)]
         sizes = np.frombuffer(self._run_sizes, np.intc)
         ends = np.cumsum(sizes, dtype=np.int64)
         order = np.argsort(units, kind="stable")
+        order = order[wanted[units[order]]]
         current, held, pieces = -1, 0, list[bytes]()
         for first in range(0, len(order), 1 << 16):
             runs = order[first : first + (1 << 16)]

@@ -7,7 +7,7 @@ from typing import Any
 from fl_naf.data.intake import printable
 
 _ORIGINS = {
-    "public": "counted over the public units",
+    "public": "counted over the public split",
     "file": "from your file",
     "published": "from the published list",
 }
@@ -37,6 +37,7 @@ def describe(summary: Mapping[str, Any]) -> str:
         "Left out": "; ".join(left_out),
         "Units": f"{summary['units']:,} ({splits})"
         + (f"; {empty:,} have no text" if empty else ""),
+        "Public": _public(summary),
         "Sentences": f"{summary['sentences']:,} ({summary['sentences_cut']:,} cut to 20 tokens)",
         "Tokens": f"{summary['tokens']:,}",
         "Vocabulary": f"{summary['vocabulary_words']:,} words, {_ORIGINS[summary['vocabulary']]}",
@@ -52,6 +53,18 @@ def describe_passage(passage: Mapping[str, Any]) -> str:
     return (
         f"g={passage['g']}, d={passage['d']}{public}; units {printable(units)}\n"
         f"  {printable(passage['text'][:300])}"
+    )
+
+
+def _public(summary: Mapping[str, Any]) -> str:
+    if source := summary.get("public_source"):
+        return f"{source}; no author of the data is public"
+    if not summary["splits"]["public"]:
+        return ""
+    return (
+        f"{summary['splits']['public']:,} of the data's own units, which GET NO PROTECTION: the "
+        f"vocabulary and the warm start\n{'':13}are made from their text. To protect them too, "
+        "give text that is free to use with --public."
     )
 
 

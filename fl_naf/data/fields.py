@@ -42,7 +42,7 @@ class Choice:
     inner: tuple[str, ...]
     texts: tuple[str, ...]
     whole: str | None
-    """"post" or "file" if that is the unit, and no field."""
+    """"post" or "file" if that is the unit, and no field; "nobody" if none is needed."""
 
     @property
     def complete(self) -> bool:
@@ -67,6 +67,8 @@ def choose(names: Sequence[object], options: Options) -> Choice:
             unit, inner = outer, tuple(path)
         elif asked != "author":
             unit, whole = None, asked if asked in ("post", "file") else None
+    if options.public and not unit:
+        whole = "nobody"
     texts = tuple(key for key in _TEXT_KEYS if key in columns)[:1]
     if options.text_field:
         several = tuple(key for key in map(key_of, options.text_field.split(",")) if key in columns)

@@ -12,6 +12,7 @@ from fl_naf.data.build import Builder
 from fl_naf.data.limits import MAX_RECORD, too_long
 from fl_naf.data.markup import Markup, prose
 from fl_naf.data.names import unit_name
+from fl_naf.data.public import PublicText
 from fl_naf.errors import InputError
 from fl_naf.units import Split
 
@@ -27,6 +28,7 @@ class Options:
     encoding: str | None = None
     date_split_test: bool = False
     one_site: bool = False
+    public: bool = False
 
 
 def printable(text: object) -> str:
@@ -43,7 +45,7 @@ def content_name(text: str) -> str:
 class Intake:
     """Receives the records of all sources, and keeps the account of them for the summary."""
 
-    def __init__(self, builder: Builder, options: Options, scratch: Path) -> None:
+    def __init__(self, builder: Builder | PublicText, options: Options, scratch: Path) -> None:
         self._builder, self.options, self.scratch = builder, options, scratch
         self.records = self.code_blocks = self.characters = 0
         self.skipped: Counter[str] = Counter()
@@ -87,7 +89,7 @@ class Intake:
         if len(text) + len(title) > MAX_RECORD:
             raise too_long()
         self.characters += len(text)
-        if unit is None:
+        if unit is None and not self.options.public:
             self.skip(NO_AUTHOR)
             return
         text, blocks = prose(text, markup)
@@ -97,7 +99,7 @@ class Intake:
         self.code_blocks += blocks
         if not text:
             self.skipped["only code" if blocks else "no text"] += 1
-        self._builder.add(unit, text, split)
+        self._builder.add(unit or "", text, split)
 
     def skip(self, reason: str) -> None:
         """Count a record that is read and left out."""

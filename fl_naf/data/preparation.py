@@ -8,17 +8,19 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from fl_naf.data.build import Builder
+from fl_naf.data.build import MIN_WORD_UNITS, Builder
 from fl_naf.data.corpus import FILES, FORMAT, MANIFEST, Corpus
 from fl_naf.data.docstrings import docstrings
 from fl_naf.data.download import FEDERATED, SITE, fetch_federated, fetch_site
 from fl_naf.data.encoding import check_encoding
 from fl_naf.data.intake import Intake, Options, printable
 from fl_naf.data.objects import read_object
+from fl_naf.data.public import PublicText
 from fl_naf.data.readers import is_federated, read_database, read_files
 from fl_naf.data.wordlist import read_words
 from fl_naf.errors import InputError
 from fl_naf.files import exclusive, write_json
+from fl_naf.units import SPLITS
 
 _BUILT_IN = "docstrings"
 
@@ -27,6 +29,7 @@ def prepare(
     sources: Any,
     out: str | Path,
     *,
+    public: Any = None,
     unit_field: str | None = None,
     text_field: str | None = None,
     encoding: str | None = None,
@@ -47,6 +50,10 @@ def prepare(
         unit to text, a Hugging Face data set, or a flwr-datasets partitioner.
     out
         A new or empty folder, or a corpus, which is replaced only once the new one is whole.
+    public
+        Text that is free to use, in any form that `sources` takes, or a corpus. It needs no
+        authors, and the other options do not apply to it. It becomes the `public` split. Without
+        it, a tenth of the data's units are `public`, and they get no protection.
     unit_field
         The field that names the unit, or "author", "post", "file", "folder" or "partition".
     text_field
@@ -69,34 +76,81 @@ def prepare(
     check_encoding(encoding)
     given, records = _sort_out(sources)
     _check_sources(given, options)
+    if isinstance(public, list | tuple) and not public:
+        public = None
+    _check_apart(given, public)
     out = Path(out).expanduser().resolve()
     with _replacing(out) as (folder, scratch):
         words, origin = read_words(vocabulary, encoding) if vocabulary else (None, "public")
-        paths = [path for source in given for path in _paths(source, len(given) > 1)]
+        paths = _all_paths(given)
         federated = _has_federated(paths, len(given), options)
         with (scratch / "spool").open("w+b") as spool:
             builder = Builder(folder, spool, words, tokenized=federated)
+            public_source = None
+            if public is not None:
+                public_source = _read_public(public, PublicText(builder, federated), scratch)
+                builder.authors_may_be_public = False
             intake = Intake(builder, options, scratch)
-            if federated:
-                read_database(paths[0], intake)
-            elif paths:
-                read_files(paths, intake)
-            if _BUILT_IN in given:
-                intake.unit_fields[_BUILT_IN] = "documented object"
-                for name, text in docstrings():
-                    intake.add(name, text)
-            if records is not None:
-                read_object(records, f"The {type(sources).__name__}", intake)
+            _read(given, paths, records, federated, intake)
             account = intake.account()
             counts, fingerprint = builder.finish()
-        if not counts["sentences"]:
+        if not counts["sentences"] or intake.records == intake.skipped.total():
             raise _nothing_read(given, intake)
         _warn_of_gaps(counts, origin, intake)
         source = _source_name(given, sources, intake)
         summary = {"source": source, "records": intake.records, **counts, "vocabulary": origin}
+        summary["public_source"] = public_source
         manifest = {"format": FORMAT, "fingerprint": fingerprint, "tokenized": federated}
         write_json(folder / MANIFEST, manifest | {"summary": summary | account})
     return Corpus(out)
+
+
+def _read(
+    given: list[str | Path], paths: list[Path], records: Any, federated: bool, intake: Intake
+) -> None:
+    if federated:
+        read_database(paths[0], intake)
+    elif paths:
+        read_files(paths, intake)
+    if _BUILT_IN in given:
+        intake.unit_fields[_BUILT_IN] = "documented object"
+        for name, text in docstrings():
+            intake.add(name, text)
+    if records is not None:
+        read_object(records, f"The {type(records).__name__}", intake)
+
+
+def _read_public(public: Any, text: PublicText, scratch: Path) -> str:
+    """Read the public text, and return its description."""
+    given, records = _sort_out(public)
+    intake = Intake(text, Options(one_site=True, public=True), scratch)
+    raw = [source for source in given if not Corpus.is_corpus(source)]
+    try:
+        _check_sources(raw, intake.options)
+        paths = _all_paths(raw)
+        _read(raw, paths, records, _has_federated(paths, len(raw), intake.options), intake)
+        for corpus in map(Corpus, filter(Corpus.is_corpus, given)):
+            for unit in chain.from_iterable(map(corpus.units, SPLITS)):
+                intake.add(unit, "\n\n".join(corpus.texts(unit)))
+        if intake.records == intake.skipped.total():
+            raise InputError("It holds no text.")
+    except InputError as error:
+        hint = " For options of its own, prepare it alone and give that corpus to --public."
+        raise InputError(f"The public text: {error}{hint * ('--' in str(error))}") from error
+    intake.unit_fields.clear()
+    return _source_name(given, public, intake)
+
+
+def _check_apart(given: list[str | Path], public: Any) -> None:
+    """Refuse public text that is also the data, whose authors would then have no protection."""
+    for free in [] if isinstance(public, Iterator) else _sort_out(public)[0]:
+        for source in given:
+            one, other = Path(free).resolve(), Path(source).resolve()
+            if one.is_relative_to(other) or other.is_relative_to(one):
+                raise InputError(
+                    f"The public text {printable(free)} overlaps the data {printable(source)}, "
+                    "which would leave it unprotected. Keep the two apart."
+                )
 
 
 def _sort_out(sources: Any) -> tuple[list[str | Path], Any]:
@@ -146,6 +200,10 @@ def _check_sources(given: list[str | Path], options: Options) -> None:
         )
 
 
+def _all_paths(given: list[str | Path]) -> list[Path]:
+    return [path for source in given for path in _paths(source, len(given) > 1)]
+
+
 def _paths(source: str | Path, several: bool) -> list[Path]:
     if isinstance(source, Path):
         return [source]
@@ -190,7 +248,10 @@ def _warn_of_gaps(counts: Mapping[str, Any], origin: str, intake: Intake) -> Non
             "guarantee."
         )
     if not counts["vocabulary_words"]:
-        intake.warn("No public unit has text, so every word is unknown. Pass --vocabulary FILE.")
+        intake.warn(
+            f"No word is used by {MIN_WORD_UNITS} public units, so every word is unknown. "
+            "Give more text with --public, or pass --vocabulary FILE."
+        )
     for split in ("train", "test"):
         if not counts["splits"][split]:
             intake.warn(f"No unit is in the {split} split: there are too few units.")

@@ -117,6 +117,7 @@ def _format(start: str, suffix: str, intake: Intake) -> str:
         # A table without a header is refused as one, not read as a single author's prose.
         filled = [line.strip() for line in lines if line.strip()]
         tabbed = len(filled) > 1 and all("\t" in line for line in filled[:-1])
+        tabbed &= not intake.options.public
         return "table" if has_header or tabbed else "text"
     return "text" if suffix in TEXT_SUFFIXES else "table"
 
@@ -144,6 +145,9 @@ def _read_file(
             read_table(lines_of(chunks), intake, rows)
         elif kind == "pubmed":
             read_pubmed(lines_of(chunks), intake)
+        elif intake.options.public and suffix_of(file.path) not in (".html", ".htm"):
+            for chunk in chunks:
+                intake.add(None, chunk)
         else:
             _read_text_file(file, joined(chunks), intake)
 

@@ -19,7 +19,8 @@ QUOTE = "The tide went out and left a row of small green boats lying on the mud.
 
 @pytest.fixture
 def corpus(tmp_path):
-    pairs = [(PUBLIC, "b b b a a c c."), (TRAIN[0], "A b zebra. C!"), (TRAIN[1], "")]
+    pairs = [(unit, "b b b a a c c.") for unit in names_in("public", 3)]
+    pairs += [(TRAIN[0], "A b zebra. C!"), (TRAIN[1], "")]
     pairs += [(TRAIN[0], "b " * 19), (TRAIN[0], "b " * 20), (TRAIN[0], "b " * 20 + "a")]
     return prepare(pairs, tmp_path / "corpus")
 
@@ -38,7 +39,7 @@ def test_rows_match_a_hand_computation(corpus):
     ]
     assert corpus.sentences(TRAIN[0], words=1, limit=1)[:, :7].tolist() == [[3, 2, 1, 2, 2, 4, 0]]
     counts = {key: corpus.summary[key] for key in ("records", "sentences", "tokens")}
-    assert counts == {"records": 6, "sentences": 6, "tokens": 8 + 4 + 2 + 19 + 20 + 20}
+    assert counts == {"records": 8, "sentences": 8, "tokens": 3 * 8 + 4 + 2 + 19 + 20 + 20}
     assert corpus.summary["sentences_cut"] == 1
 
 
@@ -80,7 +81,7 @@ def test_impossible_requests_are_refused(corpus, call):
     st.randoms(use_true_random=False),
 )
 def test_train_units_change_nothing_for_any_other_unit(kept, others, random):
-    kept = [(PUBLIC, "a b c"), *kept]
+    kept = [*((unit, "a b c") for unit in names_in("public", 3)), *kept]
     mixed = list(kept)
     for pair in [*others, (TRAIN[3], kept[-1][1])]:
         mixed.insert(random.randint(0, len(mixed)), pair)
@@ -172,7 +173,7 @@ def test_a_pickle_holds_the_path_and_notices_a_replacement(corpus):
     assert [pickle.loads(pickled).units(split) for split in SPLITS] == [
         sorted(TRAIN[:2]),
         [],
-        [PUBLIC],
+        sorted(names_in("public", 3)),
     ]
     prepare([("a", "text")], corpus.path)
     with pytest.raises(InputError, match="replaced"):

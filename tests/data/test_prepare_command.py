@@ -27,7 +27,7 @@ def test_json_has_the_counts_and_warnings_go_to_standard_error(tmp_path):
     assert (summary["records"], summary["units"], summary["sentences"]) == (24, 20, 23)
     assert summary["skipped"] == {"no single author": 1}
     assert (summary["source"], summary["shared_text"]["shards"]) == ("a.jsonl", 5)
-    assert "Warning: No public unit" in result.stderr
+    assert "Warning: No word is used by 3 public units" in result.stderr
 
 
 def test_the_printed_command_gives_k_for_the_group(tmp_path):
