@@ -12,7 +12,11 @@ class InputError(ValueError):
     """
 
 
-class HostError(RuntimeError):
+class TrainingError(RuntimeError):
+    """Training cannot go on, and its open round was not released. The command exits with 1."""
+
+
+class HostError(TrainingError):
     """A host gave no valid sum, so its round was not released. The run can be resumed."""
 
 

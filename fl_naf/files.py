@@ -1,5 +1,6 @@
 """Stored files: written whole or not at all, and read back by format number."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -53,20 +54,24 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]) -> None:
-    """Write arrays and a JSON document about them as one safetensors file."""
+    """Write arrays and a JSON document about them as one safetensors file, with a checksum."""
     contiguous = {key: np.asarray(array, order="C") for key, array in arrays.items()}
+    about = {**about, "sha256": _checksum(contiguous, about)}
     write_atomically(path, safetensors.numpy.save(contiguous, {"fl_naf": json.dumps(about)}))
 
 
 def read_arrays(path: Path, newest_format: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Read what `write_arrays` stored."""
+    """Read what `write_arrays` stored. A file without a checksum is taken as it is."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             about = json.loads((file.metadata() or {}).get("fl_naf", "null"))
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise _unreadable(path, error) from error
-    return arrays, _check_format(path, about, newest_format)
+    about = _check_format(path, about, newest_format)
+    if "sha256" in about and about.pop("sha256") != _checksum(arrays, about):
+        raise _unreadable(path, ValueError("its checksum does not match"))
+    return arrays, about
 
 
 def make_private(folder: Path) -> Path:
@@ -93,6 +98,14 @@ def exclusive(lock_file: Path, what: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(about).encode())
+    for key, array in sorted(arrays.items()):
+        digest.update(f"{key} {array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:

@@ -1,6 +1,6 @@
 """Flower strategies that treat every unit alike, for any framework's arrays."""
 
-from fl_naf.errors import HostError
+from fl_naf.errors import HostError, TrainingError
 from fl_naf.strategies.dp_fedavg import DPFedAvg
 from fl_naf.strategies.parallel import Parallel
 from fl_naf.strategies.roster.roster import Roster
@@ -15,6 +15,7 @@ __all__ = [
     "Roster",
     "SafeModels",
     "ServerOptimizer",
+    "TrainingError",
     "UnitFedAvg",
     "read_ledgers",
 ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fl_naf.accounting.plan import stored_plan
-from fl_naf.errors import InputError, describe_differences
+from fl_naf.errors import InputError, TrainingError, describe_differences
 from fl_naf.training.clipping import ClippedSum
 from fl_naf.training.optimizer import initial_slots
 from fl_naf.training.preconditioner import Preconditioner
@@ -23,6 +23,9 @@ from fl_naf.training.weights import Weights
 _log = logging.getLogger("flwr")
 # A model without noise has no ledger, and loses only time if a round is done again.
 _SECONDS_BETWEEN_PLAIN_COMMITS = 10.0
+_MANY_FAILED = 0.1
+# Logs are streamed and passed around, and a reason or an exact count tells of the cohorts.
+_WHERE = "The reasons are in private/rounds.jsonl, and in the strategy's private_log."
 _HISTORIES = ("train_metrics_clientapp", "evaluate_metrics_clientapp", "evaluate_metrics_serverapp")
 
 
@@ -58,7 +61,7 @@ class ModelInTraining:
         self.randomness = Randomness.create(spec.seed, self.stream)
         self._identity = self._describe()
         self._committed_at = -math.inf
-        self._warned = False
+        self._trained = self._failed = 0  # Updates, over all rounds. As secret as the cohorts.
         if checkpoint := store.load_checkpoint(name):
             self._restore(*checkpoint)
 
@@ -67,18 +70,25 @@ class ModelInTraining:
         """Whether no round is left."""
         return self.state.completed >= self.last_round
 
+    def count_failures(self, summed: ClippedSum) -> None:
+        """Keep count of failed updates. Raises if there have been some, and no others."""
+        if summed.failed and not self._trained and summed.failed == summed.sampled:
+            raise TrainingError(
+                f"No unit could train {self.name}, so round {self.state.completed + 1} was neither "
+                f"released nor charged. The first reason: {summed.reasons[0]}"
+            )
+        if summed.failed and not self._failed:
+            why = _WHERE if self.spec.plan else repr(summed.reasons[0])
+            _log.warning("%s: an update failed, and added zero. %s", self.name, why)
+        self._trained += summed.sampled - summed.failed
+        self._failed += summed.failed
+
     def commit_round(self, summed: ClippedSum) -> None:
         """Store the round just finished, and note in the private log how it went."""
         if self.spec.plan or time.monotonic() - self._committed_at > _SECONDS_BETWEEN_PLAIN_COMMITS:
             self.commit()
         entry = {key: getattr(summed, key) for key in ("sampled", "failed", "reasons", "repeated")}
         self._store.log({"model": self.name, "round": self.state.completed, **entry})
-        if summed.failed and not self._warned:
-            # Logs are streamed and passed around, and a reason names a member of the cohort.
-            secret = "The reason is in private/rounds.jsonl, and in the strategy's private_log."
-            why = secret if self.spec.plan else repr(summed.reasons[0])
-            _log.warning("%s: an update failed, and added zero. %s", self.name, why)
-            self._warned = True
 
     def commit(self) -> None:
         """Store the model, optimiser, clip norm and ledger in one step."""
@@ -94,6 +104,7 @@ class ModelInTraining:
             "key": self.randomness.key.hex(),
             "seeded": self.randomness.seeded,
             "history": state.history,
+            "updates": [self._trained, self._failed],
         }
         self._store.commit(self.name, arrays, about)
         self._committed_at = time.monotonic()
@@ -101,6 +112,11 @@ class ModelInTraining:
     def save_finished(self) -> None:
         """Commit, and store the finished model."""
         self.commit()
+        if self._failed > _MANY_FAILED * (self._trained + self._failed):
+            share = "most" if self._failed > self._trained else "over a tenth"
+            _log.warning(
+                "%s: %s of its updates failed, so it learned less. %s", self.name, share, _WHERE
+            )
         about = {
             "method": self.spec.method,
             "publishable": self.spec.plan is not None,
@@ -143,5 +159,6 @@ class ModelInTraining:
             kind: {int(server_round): metrics for server_round, metrics in rounds.items()}
             for kind, rounds in about["history"].items()
         }
+        self._trained, self._failed = about.get("updates", (about["completed"], 0))
         clip_norm = about["clip_norm"] or math.inf
         self.state = ServerState(weights, slots, clip_norm, history, about["completed"])

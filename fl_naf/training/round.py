@@ -17,6 +17,7 @@ def run_round(model: ModelInTraining, members: Members) -> Rounds:
     """Take `model` through its next round. Nothing may show the new model before this returns."""
     cohort = draw_cohort(model, members)
     summed = yield cohort  # Each unit trains, and adds at most the clip norm.
+    model.count_failures(summed)  # It stops a run in which no unit at all can train.
     finish_round(model, summed)
     model.commit_round(summed)
 

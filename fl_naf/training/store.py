@@ -1,8 +1,9 @@
 """What a strategy keeps in its folder: checkpoints with their ledgers, the roster and models."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -21,9 +22,12 @@ FORMAT = 1
 _NOTICE = """\
 Only a model trained with DP-FedAvg may be published. The k of every other model here describes
 text decoded from it, never its weights. Publishing several DP models adds up their epsilons.
+A guarantee is for the units that were trained on with noise. It gives nothing to whoever wrote the
+text behind the initial weights, the vocabulary or a preconditioner.
 The folder ../private holds data and secrets: never share it.
 
 """
+_VERDICT = re.compile(r"^(.+\.(?:safetensors|json)): (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,14 @@ class Ledger:
 
 def read_ledgers(folder: str | PathLike[str]) -> dict[str, Ledger]:
     """The ledger of each DP model in a strategy's `folder`, or in a run folder, by model name."""
-    checkpoints = RunPaths(Path(folder)).checkpoints
-    if not checkpoints.is_dir():
+    store, paths = Store(folder), RunPaths(Path(folder))
+    if not paths.checkpoints.is_dir():
         raise InputError(f"{folder} holds no checkpoints, and so no ledger.")
-    ledgers = {}
-    for file in sorted(checkpoints.glob("*.safetensors")):
-        if ledger := files.read_arrays(file, FORMAT)[1]["ledger"]:
-            ledgers[file.stem] = Ledger(load_plan(ledger["plan"]), ledger["releases"])
+    logged, ledgers = store.logged_rounds(), {}
+    for name in sorted({*logged, *(file.stem for file in paths.checkpoints.glob("*.safetensors"))}):
+        checkpoint = store.load_checkpoint(name)
+        if checkpoint and (ledger := checkpoint[1]["ledger"]):
+            ledgers[name] = Ledger(load_plan(ledger["plan"]), ledger["releases"])
     return ledgers
 
 
@@ -76,26 +81,45 @@ class Store:
         if file := self._paths and self._paths.roster:
             files.write_json(file, {"format": FORMAT, **roster})
 
+    def logged_rounds(self) -> dict[str, int]:
+        """By model, the last round that the private log lists. A crash may have torn a line."""
+        rounds: dict[str, int] = {}
+        if self._paths and self._paths.round_log.exists():
+            for line in self._paths.round_log.read_bytes().splitlines():
+                with suppress(ValueError):
+                    entry = json.loads(line)
+                    rounds[entry["model"]] = max(entry["round"], rounds.get(entry["model"], 0))
+        return rounds
+
     def load_checkpoint(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
-        file = self._paths and self._paths.checkpoint(name)
-        model = self._paths and self._paths.model(name)
-        if file and file.exists():
-            arrays, about = files.read_arrays(file, FORMAT)
-            if about["ledger"] and model and model.exists():
-                released = files.read_arrays(model, FORMAT)[1]["rounds"]
-                if released > about["completed"]:
-                    raise InputError(
-                        f"{model} is of round {released}, but the ledger in private/ is an older "
-                        f"one, of round {about['completed']}. Doing those rounds again would be a "
-                        "second release. Restore the newest private/, or choose another folder."
-                    )
-            return arrays, about
-        if model and model.exists():
+        """The model's newest committed round. Refuses one from before a round that was released."""
+        if not self._paths:
+            return None
+        file, model = self._paths.checkpoint(name), self._paths.model(name)
+        released = self.logged_rounds().get(name, 0)  # Read first, as it is written last.
+        if model.exists():
+            released = max(released, files.read_arrays(model, FORMAT)[1]["rounds"])
+        remedy = "would be a second release. Restore the newest private/, or choose another folder."
+        if not file.exists():
+            if released or model.exists():
+                raise InputError(
+                    f"{name} was trained to round {released}, but its checkpoint and ledger, "
+                    f"{file}, are gone. Training it again {remedy}"
+                )
+            return None
+        arrays, about = files.read_arrays(file, FORMAT)
+        if about["ledger"] and released > about["completed"]:
             raise InputError(
-                f"{model} exists, but its checkpoint and ledger in private/ are gone. Training it "
-                "again would be a second release. Restore private/, or choose another folder."
+                f"{name} was released at round {released}, but the ledger in {file} is an older "
+                f"one, of round {about['completed']}. Doing those rounds again {remedy}"
             )
-        return None
+        return arrays, about
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Delete the checkpoints of models that have done no round."""
+        if self._paths:
+            for name in names:
+                self._paths.checkpoint(name).unlink(missing_ok=True)
 
     def commit(self, name: str, arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]) -> None:
         """Store a model with its optimiser, clip norm and ledger, all or nothing."""
@@ -108,15 +132,22 @@ class Store:
         """Store a finished model, and say beside it whether it may be published."""
         if not self._paths:
             return
-        file, notice = self._paths.model(name), self._paths.notice
+        file = self._paths.model(name)
         files.write_arrays(file, arrays, {"format": FORMAT, **about})
-        lines = notice.read_text().removeprefix(_NOTICE).splitlines() if notice.exists() else []
-        lines = [line for line in lines if not line.startswith(f"{file.name}:")]
         verdict = "may be published" if about["publishable"] else "DO NOT PUBLISH"
-        if about["publishable"] and about["seeded"]:
-            verdict += ", if its seed is secret and cannot be guessed"
-        lines.append(f"{file.name}: {verdict}")
-        files.write_atomically(notice, _NOTICE + "\n".join(sorted(lines)) + "\n")
+        if about["publishable"]:
+            verdict += ", if its seed is secret and cannot be guessed" * about["seeded"]
+            verdict += ", within the limits above"
+        self.write_notice({file.name: verdict})
+
+    def write_notice(self, verdicts: Mapping[str, str]) -> None:
+        """Write `models/README.txt`, with `verdicts` over those that it has, by file."""
+        if not self._paths:
+            return
+        notice = self._paths.notice
+        before = dict(_VERDICT.findall(notice.read_text("utf-8"))) if notice.exists() else {}
+        lines = [f"{file}: {verdict}\n" for file, verdict in sorted({**before, **verdicts}.items())]
+        files.write_atomically(notice, _NOTICE + "".join(lines))
 
     def log(self, entry: dict[str, Any]) -> None:
         """Note what happened in a round, for the operator's eyes only."""

@@ -6,14 +6,14 @@ import time
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from stock_clients import adding, grid_of, plan, record, stock_app, values
 
 from fl_naf import InputError, wire
 from fl_naf.clients import make_client_app
 from fl_naf.simulation import LocalGrid
-from fl_naf.strategies import DPFedAvg, HostError, Roster, read_ledgers
+from fl_naf.strategies import DPFedAvg, HostError, Roster, TrainingError, read_ledgers
 
 WRONG = {
     "nan": lambda: {"w": [np.nan, 0]},
@@ -53,10 +53,11 @@ def test_bytes_that_are_no_array_add_zero(header):
     def _(message, context):
         data = b"\x93NUMPY\x01" + header
         garbage = ArrayRecord({"w": Array("float64", (1,), "numpy.ndarray", data)})
+        garbage = record(w=[0.5]) if context.node_config["partition-id"] else garbage
         return Message(RecordDict({"arrays": garbage}), reply_to=message)
 
-    result = DPFedAvg(plan(1)).start(grid_of(broken, 1), record(w=[0.0]))
-    assert values(result.arrays)["w"] == pytest.approx(0, abs=1e-6)
+    result = DPFedAvg(plan(2)).start(grid_of(broken, 2), record(w=[0.0]))
+    assert values(result.arrays)["w"] == pytest.approx(0.25, abs=1e-6)
 
 
 def test_replies_that_come_twice_or_backwards_change_nothing():
@@ -74,11 +75,13 @@ def test_replies_that_come_twice_or_backwards_change_nothing():
 
 
 def test_flowers_log_names_no_member_of_a_dp_cohort(caplog):
-    def train(*_):
+    def train(index, arrays, _):
+        if index:
+            return arrays
         raise ValueError("cannot parse 'dear diary'")
 
-    strategy = DPFedAvg(plan(1))
-    grid = grid_of(stock_app(train), 1, node_config=lambda _: {"unit": "alice"})
+    strategy = DPFedAvg(plan(2))
+    grid = grid_of(stock_app(train), 2, node_config=lambda i: {"unit": ["alice", "bob"][i]})
     strategy.start(grid, record(w=[0.0]))
     assert "an update failed" in caplog.text
     for secret in ("alice", "diary"):
@@ -222,3 +225,71 @@ def test_a_unit_claimed_by_two_hosts_is_refused():
 def test_stock_nodes_are_never_taken_for_hosts():
     with pytest.raises(InputError, match="make_client_app"):
         run_hosts(adding(lambda _: 1.0))
+
+
+def test_a_run_in_which_no_unit_trains_stops_with_nothing_released(tmp_path):
+    app, shown = stock_app(lambda _, arrays, config: {"w": arrays["w"] + config["lr"]}), []
+
+    def run(**config):
+        strategy = DPFedAvg(plan(4, rounds=3), folder=tmp_path, train_config=config)
+        start = {"evaluate_fn": lambda server_round, _: shown.append(server_round)}
+        return strategy.start(grid_of(app, 4), record(w=[0.0]), **start)
+
+    with pytest.raises(TrainingError, match=r"(?s)neither released nor charged.*KeyError.*lr"):
+        run()
+    assert (shown, read_ledgers(tmp_path)) == ([0], {})
+    assert not (tmp_path / "models").exists()
+    assert values(run(lr=0.5).arrays)["w"] == pytest.approx(1.5, abs=1e-6)
+
+
+def test_empty_rounds_and_a_resume_do_not_hide_that_no_unit_trains(tmp_path):
+    def run(app, folder, rounds):
+        strategy = DPFedAvg(plan(4, 0.2, rounds=200), folder=folder, seed=1)
+        strategy.start(grid_of(app, 4), record(w=[0.0]), rounds)
+        return strategy.private_log
+
+    empty = [entry["sampled"] > 0 for entry in run(adding(float), None, 200)].index(True)
+    assert empty > 0
+    run(adding(lambda _: 1 / 0), tmp_path, empty)
+    with pytest.raises(TrainingError, match=f"round {empty + 1} was neither"):
+        run(adding(lambda _: 1 / 0), tmp_path, 200)
+    assert read_ledgers(tmp_path)["dp"].releases == empty
+
+
+def test_a_host_whose_units_all_fail_stops_the_run():
+    with pytest.raises(TrainingError, match="FileNotFoundError"):
+        run_hosts(host_app(lambda _: open("unreadable")))  # noqa: SIM115
+
+
+@pytest.mark.parametrize(("failing", "told"), [(1, None), (3, "over a tenth"), (11, "most")])
+def test_the_operator_hears_when_many_updates_failed(failing, told, caplog, tmp_path):
+    app = adding(lambda index: 1 / (index >= failing))
+    DPFedAvg(plan(20, rounds=2), folder=tmp_path).start(grid_of(app, 20), record(w=[0.0]))
+    assert (f"{told} of its updates failed" if told else "an update failed") in caplog.text
+    assert ("of its updates" in caplog.text) == bool(told)
+    assert not any(b"fail" in file.read_bytes() for file in (tmp_path / "models").iterdir())
+
+
+def erring(code, times):
+    """The first host answers so many questions with an error."""
+    asked = []
+
+    def mod(message, context, call_next):
+        if message.metadata.message_type == wire.WHO and not context.node_config["partition-id"]:
+            asked.append(message)
+            if len(asked) <= times:
+                return Message(Error(code, "a passing fault"), reply_to=message)
+        return call_next(message, context)
+
+    return host_app(mods=[mod])
+
+
+@pytest.mark.parametrize("code", [0, 1, 2, 3, 4, 6, 7, 8])
+def test_a_passing_error_of_flowers_does_not_drop_a_host(code):
+    assert run_hosts(erring(code, 2))[1].private_log[0]["sampled"] == 6
+
+
+def test_a_host_that_errs_for_long_joins_once_it_answers(monkeypatch):
+    monkeypatch.setattr("fl_naf.strategies.roster.query._SECONDS_BETWEEN_LATER_TRIES", 0)
+    log = run_hosts(erring(8, 6), rounds=8)[1].private_log
+    assert (log[0]["sampled"], log[-1]["sampled"]) == (3, 6)

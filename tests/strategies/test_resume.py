@@ -133,7 +133,14 @@ def test_secrets_stay_in_private(tmp_path):
     run(tmp_path, seed=987654321, start={"evaluate_fn": lambda *_: MetricRecord({"mine": 1.0})})
     with safe_open(tmp_path / "models/dp.safetensors", "numpy") as file:
         about = json.loads(file.metadata()["fl_naf"])
-    assert about.keys() == {"format", "method", "publishable", "seeded", "rounds", "ledger"}
+    assert about.keys() - {"sha256"} == {
+        "format",
+        "method",
+        "publishable",
+        "seeded",
+        "rounds",
+        "ledger",
+    }
     assert "987654321" not in json.dumps(about)
     assert "dp.safetensors: may be published, if" in (tmp_path / "models/README.txt").read_text()
     assert (tmp_path / "private").stat().st_mode & 0o077 == 0
@@ -180,3 +187,34 @@ def test_a_run_that_lost_its_roster_is_refused(tmp_path):
     (tmp_path / "private/roster.json").unlink()
     with pytest.raises(InputError, match=r"lost private/roster\.json"):
         run(tmp_path)
+
+
+@pytest.mark.parametrize("damage", [(b'completed\\": 2', b'completed\\": 3'), None])
+def test_a_checkpoint_that_was_damaged_in_place_is_refused(damage, tmp_path):
+    run(tmp_path, start={"num_rounds": 2})
+    checkpoint = tmp_path / "private/checkpoints/dp.safetensors"
+    content = checkpoint.read_bytes()
+    checkpoint.write_bytes(content.replace(*damage) if damage else content[:-8] + bytes(8))
+    with pytest.raises(InputError, match=r"dp\.safetensors is missing or damaged.*checksum"):
+        run(tmp_path)
+
+
+@pytest.mark.parametrize("older", [True, False], ids=["an older checkpoint", "none"])
+def test_a_round_that_the_log_lists_as_released_is_never_repeated(older, tmp_path):
+    checkpoint, copies = tmp_path / "private/checkpoints/dp.safetensors", []
+
+    def stop(server_round, arrays):
+        copies.append(checkpoint.read_bytes())
+        if server_round == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, seed=None, start={"evaluate_fn": stop})
+    checkpoint.unlink()
+    if older:
+        checkpoint.write_bytes(copies[2])
+    with (tmp_path / "private/rounds.jsonl").open("a") as log:
+        log.write('{"format": 1, "mod')
+    for attempt in (lambda: run(tmp_path, seed=None), lambda: read_ledgers(tmp_path)):
+        with pytest.raises(InputError, match=r"round 3, but .* second release"):
+            attempt()

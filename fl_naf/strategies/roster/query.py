@@ -1,5 +1,7 @@
 """Ask nodes who they are, without making the run wait for the answers."""
 
+import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,6 +12,9 @@ from fl_naf import wire
 from fl_naf.flower_private import ErrorCode
 
 _BATCH = 256
+_QUICK_TRIES, _SECONDS_BETWEEN_LATER_TRIES = 3, 10.0
+# How a ClientApp says that it has no handler for the question. Any other error may pass.
+_NO_HANDLER = ("No query function registered", "Invalid message type")
 
 
 @dataclass(frozen=True)
@@ -23,25 +28,34 @@ class Answer:
 
 
 class NodeQuery:
-    """The nodes' answers, by node id."""
+    """The nodes' answers, by node id.
+
+    A node whose every reply is an error counts as a stock ClientApp, but is asked again now and
+    then for as long as the run lasts.
+    """
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self.answers: dict[int, Answer] = {}
         self.unanswered: dict[str, int] = {}  # Node ids, by the id of the question.
+        self._errors = Counter[int]()
+        self._ask_again_at: dict[int, float] = {}
 
     def update(self, online: Iterable[int]) -> bool:
         """Ask the nodes not yet asked, and collect answers. Return whether any came."""
+        due = {node for node, at in self._ask_again_at.items() if at <= time.monotonic()}
         asked = set(self.unanswered.values())
-        new = [node for node in online if node not in self.answers and node not in asked]
+        new = [n for n in online if (n not in self.answers or n in due) and n not in asked]
         self._ask([Message(RecordDict(), node, wire.WHO) for node in new])
-        known, waiting = len(self.answers), list(self.unanswered)
+        changed, waiting = False, list(self.unanswered)
         for start in range(0, len(waiting), _BATCH):
             for reply in self._grid.pull_messages(waiting[start : start + _BATCH]):
                 node = self.unanswered.pop(reply.metadata.reply_to_message_id, None)
                 if node is not None:
+                    before = self.answers.get(node)
                     self._read(node, reply)
-        return len(self.answers) > known
+                    changed |= self.answers.get(node) != before
+        return changed
 
     def _ask(self, questions: list[Message]) -> None:
         for start in range(0, len(questions), _BATCH):
@@ -51,13 +65,21 @@ class NodeQuery:
 
     def _read(self, node: int, reply: Message) -> None:
         legacy = reply.metadata.message_type == "get_properties"
+        self._ask_again_at.pop(node, None)
         if reply.has_content():
             self.answers[node] = _answer(reply.content, legacy)
         elif not legacy and "Invalid message type" in str(reply.error.reason):  # A NumPyClient.
             content = RecordDict({"getpropertiesins.config": ConfigRecord()})
             self._ask([Message(content, node, "get_properties")])
-        elif reply.error.code != ErrorCode.NODE_UNAVAILABLE:
+        elif any(sign in str(reply.error.reason) for sign in _NO_HANDLER):
             self.answers[node] = Answer(legacy=legacy)
+        elif reply.error.code != ErrorCode.NODE_UNAVAILABLE or node in self.answers:
+            self._errors[node] += 1
+            if self._errors[node] < _QUICK_TRIES:
+                self._ask([Message(RecordDict(), node, wire.WHO)])
+            else:
+                self.answers[node] = Answer(legacy=legacy)
+                self._ask_again_at[node] = time.monotonic() + _SECONDS_BETWEEN_LATER_TRIES
 
 
 def _answer(content: RecordDict, legacy: bool) -> Answer:
