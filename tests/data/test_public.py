@@ -71,9 +71,7 @@ def test_with_public_text_no_author_is_public(tmp_path, name, content):
     assert all(corpus.texts(unit) == [text] for unit, text in DATA)
     assert public_words(corpus) == " ".join(LINES).split()
     assert corpus.sentence_counts("public").max() < 64
-    assert set(corpus.vocabulary().words) == set(
-        ["the", "ferry", "number", "leaves", "at", "noon", "."]
-    )
+    assert set(corpus.vocabulary().words) == {"the", "ferry", "number", "leaves", "at", "noon", "."}
     assert (corpus.summary["public_source"], corpus.summary["records"]) == (name, len(DATA))
     assert "PROTECTION" not in describe(corpus.summary)
 
