@@ -85,8 +85,8 @@ def estimate_kl(
     chosen = [prompts[number] for number in random.integers(len(prompts), size=samples)]
     paths = decoder.sample(chosen, lengths[-1], seed=int(random.integers(2**63)))
     assert paths.kl is not None
-    ledgers, path_k = paths.log_ratios.cumsum(1).numpy(), paths.k_max.cumsum(1).numpy()
-    sums = paths.kl.cumsum(1).numpy() if estimator == "stepwise" else ledgers
+    log_ratios, path_k = paths.log_ratios.cumsum(1).numpy(), paths.k_max.cumsum(1).numpy()
+    sums = paths.kl.cumsum(1).numpy() if estimator == "stepwise" else log_ratios
     counts = paths.lengths.numpy()
 
     found = []
@@ -99,7 +99,7 @@ def estimate_kl(
         error = furthest.std(ddof=1) / math.sqrt(samples) if k_kl.mean < math.inf else math.inf
         delta = None
         if k is not None:
-            excess = hockey_stick(ledgers[:, length - 1], k) * ~abstained[:, None]
+            excess = hockey_stick(log_ratios[:, length - 1], k) * ~abstained[:, None]
             delta = _within(empirical_bernstein(excess, width=1, confidence=confidence), 1)
         found.append(
             KLEstimate(

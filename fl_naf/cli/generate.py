@@ -107,7 +107,7 @@ def _describe(
         body[-1][2] = ""  # A limit is on the summed log-ratios, not on each token's worst case.
     header = ["token", "log p", "k_max", *(f"log p/{name}" for name in generation.against)]
     if generation.method.startswith("sequence-"):
-        notes.append(f"Accepted on attempt {generation.attempts}. The ledger is the proposal's.")
+        notes.append(f"Accepted on attempt {generation.attempts}. The figures are the proposal's.")
     shown = "\n".join(map(printable, text.split("\n")))
     return f"{shown}\n\n{shared.aligned(header, body, notes)}"
 

@@ -5,8 +5,8 @@ from fl_naf.decoding.decoder import Decoder
 from fl_naf.decoding.distribution import Combined
 from fl_naf.decoding.generation import Generation
 from fl_naf.decoding.method import METHODS, Method
-from fl_naf.decoding.paths import Paths
 from fl_naf.decoding.prescribe import project
+from fl_naf.decoding.texts import Paths
 
 __all__ = [
     "METHODS",

@@ -7,7 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fl_naf.decoding.distribution import Combined, floor, from_weights, read_pair, read_safe
+from fl_naf.decoding.distribution import (
+    Combined,
+    floor,
+    from_weights,
+    log_ratio,
+    read_pair,
+    read_safe,
+)
 from fl_naf.errors import InputError, check_count, check_number
 
 # Equal probabilities may differ by this much in the log once each model is normalised.
@@ -85,9 +92,12 @@ def cp_kappa(
     """
     kappa = check_number("kappa", kappa, at_least=0)
     own, safe = (log_probs, safe_log_probs) if normalised else read_pair(log_probs, safe_log_probs)
+    cap = floor(safe) + kappa
     if smooth:
-        return from_weights(torch.minimum(own, floor(safe) + kappa), safe)
-    return from_weights(own.masked_fill(own > floor(safe) + (kappa + TIE), -math.inf), safe)
+        return from_weights(torch.minimum(own, cap), safe)
+    # 0 where a token passes, and -inf where not: several times as fast as a mask.
+    penalty = torch.threshold_(log_ratio(cap, own), -TIE, -math.inf).clamp_(max=0)
+    return from_weights(penalty.add_(own), safe)
 
 
 def clean_subsets(shards: int, shards_per_work: int) -> list[tuple[int, ...]]:

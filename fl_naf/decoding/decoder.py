@@ -13,7 +13,7 @@ from fl_naf.decoding.batches import Tokens
 from fl_naf.decoding.combine import clean_subsets
 from fl_naf.decoding.generation import Generation, generations
 from fl_naf.decoding.method import Method
-from fl_naf.decoding.paths import NO_TOKEN, Paths, Walk
+from fl_naf.decoding.texts import NO_TOKEN, Paths, TextBatch
 from fl_naf.errors import InputError, check_count
 from fl_naf.models import NextTokenModel
 
@@ -21,7 +21,7 @@ _KL_TRIALS = 100
 
 
 class Decoder:
-    """Samples and scores text by one `Method`, keeping a ledger against each safe model.
+    """Samples and scores text by one `Method`, and records each token against each safe model.
 
     Parameters
     ----------
@@ -40,7 +40,7 @@ class Decoder:
     Attributes
     ----------
     against
-        The name of each column of a ledger.
+        The name of each safe model, in the order of every result.
     safe_model
         What k is against, in words.
     """
@@ -55,7 +55,7 @@ class Decoder:
         end: int | None = None,
     ) -> None:
         self.method = method = Method(method) if isinstance(method, str) else method
-        self.against = ledger_names(method, safe)
+        self.against = safe_model_names(method, safe)
         self.safe_model = describe(method, self.against)
         self.ends = () if end is None else (end,)
         self.models = list(safe.values())
@@ -77,20 +77,20 @@ class Decoder:
     def generate(
         self, prompts: Tokens, max_tokens: int = 20, *, seed: int | None = None
     ) -> list[Generation]:
-        """One continuation of each of `prompts`, or an abstention, with its k and ledger.
+        """One continuation of each of `prompts`, or an abstention, with its k.
 
         Without a `seed`, randomness comes from the operating system. A bound describes the draw,
         so whoever chooses among seeds, or among outputs, spends k on each one.
         """
         method, random = self.method, generator(seed)
         if not method.whole_sequence:
-            paths = self._walk(prompts, max_tokens, random=random)
+            paths = self._decode(prompts, max_tokens, random=random)
             return generations(method, paths, self.against, self.safe_model, self._size or 1)
 
         def propose(numbers: Sequence[int]) -> Paths:
             sources = torch.from_numpy(random.integers(len(self.against), size=len(numbers)))
             chosen = [prompts[number] for number in numbers]
-            return self._walk(
+            return self._decode(
                 chosen, max_tokens, random=random, sources=None if method.needs_model else sources
             )
 
@@ -112,7 +112,7 @@ class Decoder:
     def sample(self, prompts: Tokens, max_tokens: int = 20, *, seed: int | None = None) -> Paths:
         """`generate` for a token-level method, as tensors: for measuring, not for release."""
         self._check_token_level()
-        return self._walk(prompts, max_tokens, random=generator(seed))
+        return self._decode(prompts, max_tokens, random=generator(seed))
 
     def score(
         self,
@@ -122,7 +122,7 @@ class Decoder:
         max_tokens: int | None = None,
         with_kl: bool = False,
     ) -> Paths:
-        """The ledgers that a token-level method would have kept, had it drawn `continuations`.
+        """What a token-level method would have recorded, had it drawn `continuations`.
 
         The loss is ``-log_probs.sum() / lengths.sum()``. A limit is paced over `max_tokens`, by
         default the longest continuation.
@@ -137,7 +137,7 @@ class Decoder:
         forced = np.full((len(prompts), length), NO_TOKEN)
         for row, text in zip(forced, continuations, strict=True):
             row[: len(text)] = text
-        return self._walk(prompts, length, forced=torch.from_numpy(forced), with_kl=with_kl)
+        return self._decode(prompts, length, forced=torch.from_numpy(forced), with_kl=with_kl)
 
     @property
     def vocabulary_size(self) -> int:
@@ -179,7 +179,7 @@ class Decoder:
                 "method, or generate with trials to bound its k."
             )
 
-    def _walk(
+    def _decode(
         self,
         prompts: Tokens,
         length: int,
@@ -196,9 +196,11 @@ class Decoder:
         split = batches.split(prompts, forced, self.vocabulary_size)
         # With a generator for each batch, a seed gives the same draws on any number of threads.
         randoms = [random, *random.spawn(len(split) - 1)] if random else [None] * len(split)
-        walk = partial(Walk, self.method, paths, ends=self.ends, forced=forced, sources=sources)
-        walks = [walk(rows, random=own) for rows, own in zip(split, randoms, strict=True)]
-        batches.finish(walks, self.models, prompts, length)
+        make = partial(
+            TextBatch, self.method, paths, ends=self.ends, forced=forced, sources=sources
+        )
+        text_batches = [make(rows, random=own) for rows, own in zip(split, randoms, strict=True)]
+        batches.finish(text_batches, self.models, prompts, length)
         return paths
 
 
@@ -207,7 +209,9 @@ def generator(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(None if seed is None else check_count("seed", seed, at_least=0))
 
 
-def ledger_names(method: Method, shards: Mapping[str, object] | Sequence[str]) -> tuple[str, ...]:
+def safe_model_names(
+    method: Method, shards: Mapping[str, object] | Sequence[str]
+) -> tuple[str, ...]:
     """The safe models that `method` makes of `shards`, refusing a number that it cannot use."""
     names = tuple(shards)
     if not all(isinstance(name, str) for name in names):

@@ -1,6 +1,7 @@
 """A next-token distribution together with its exact k against some safe models."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from fl_naf.errors import InputError
 _LOG_ZERO = -1e300
 # A float64 sum of probabilities this close to 1 is taken to be 1.
 ROUNDING = 1e-12
+_LOG_RANGE = 600  # A float64 sum whose logarithm is within this has lost nothing that matters.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,11 @@ class Combined:
         return self.log_mass.exp()
 
     @cached_property
+    def probs(self) -> Tensor:
+        """The exponentials of `log_probs`."""
+        return exp(self.log_probs)
+
+    @cached_property
     def k_max(self) -> Tensor:
         """The max divergence from the furthest safe model, ``[...]``."""
         ratios = log_ratio(self.log_probs, floor(self.safe_log_probs))
@@ -56,22 +63,25 @@ class Combined:
     @cached_property
     def kl(self) -> Tensor:
         """The KL divergence from each safe model, ``[safe models, ...]``."""
-        probs = exp(self.log_probs)
         own = self.log_probs.clamp(min=_LOG_ZERO)
-        kl = (own - self.safe_log_probs).mul_(probs).sum(-1)
+        kl = (own - self.safe_log_probs).mul_(self.probs).sum(-1)
         if not kl.isfinite().all():
             ratios = log_ratio(self.log_probs, self.safe_log_probs)
             escapes = ratios.isposinf().any(-1)
-            kl = ratios.nan_to_num_(posinf=0, neginf=0).mul_(probs).sum(-1)
+            kl = ratios.nan_to_num_(posinf=0, neginf=0).mul_(self.probs).sum(-1)
             kl.masked_fill_(escapes, math.inf)
         return kl.clamp_(min=0).masked_fill_(self.log_mass.isneginf(), math.inf)
 
 
 def from_weights(log_weights: Tensor, safe_log_probs: Tensor) -> Combined:
     """Normalise `log_weights`, whose exponentials sum to at most 1."""
-    log_mass = log_total(log_weights)
-    shift = log_mass.masked_fill(log_mass.isneginf(), 0)
-    return Combined(log_weights - shift[..., None], safe_log_probs, log_mass.clamp_(max=0))
+    weights = exp(log_weights)
+    log_mass = log_total(log_weights, weights)
+    shift = log_mass.masked_fill(log_mass.isneginf(), 0)[..., None]
+    combined = Combined(log_weights - shift, safe_log_probs, log_mass.clamp_(max=0))
+    if (shift > -_LOG_RANGE).all():
+        vars(combined)["probs"] = weights.mul_((-shift).exp())  # Saves a second exponential.
+    return combined
 
 
 def exp(values: Tensor) -> Tensor:
@@ -79,10 +89,10 @@ def exp(values: Tensor) -> Tensor:
     return (values * math.log2(math.e)).exp2_()
 
 
-def log_total(log_weights: Tensor) -> Tensor:
+def log_total(log_weights: Tensor, weights: Tensor | None = None) -> Tensor:
     """`logsumexp` over the last axis, in one pass unless the sum leaves float64's range."""
-    total = exp(log_weights).sum(-1).log_()
-    return total if bool((total.abs() < 600).all()) else log_weights.logsumexp(-1)
+    total = (exp(log_weights) if weights is None else weights).sum(-1).log_()
+    return total if bool((total.abs() < _LOG_RANGE).all()) else log_weights.logsumexp(-1)
 
 
 def floor(safe_log_probs: Tensor) -> Tensor:
@@ -98,19 +108,18 @@ def log_ratio(log_probs: Tensor, safe_log_probs: Tensor) -> Tensor:
     return (log_probs - safe_log_probs).nan_to_num_(-math.inf, math.inf, -math.inf)
 
 
-def normalise(name: str, logits: Tensor) -> Tensor:
-    """Float64 log-probabilities from logits or log-probabilities of any precision."""
-    logits = torch.as_tensor(logits, dtype=None if torch.is_tensor(logits) else torch.float64)
-    if logits.ndim == 0 or logits.shape[-1] == 0:
-        raise InputError(f"{name} needs a last axis with an entry for each token.")
-    log_probs = logits.detach().double().log_softmax(-1)
-    # One NaN or +inf, or a row of -inf, spoils the row's normaliser and so shows in any column.
-    if not (log_probs[..., 0] <= 0).all() or (logits.shape[-1] == 1 and logits.isinf().any()):
+def normalise(name: str, logits: Sequence[Tensor]) -> Tensor:
+    """Float64 log-probabilities ``[models, ...]`` from each model's logits, in any precision."""
+    log_probs = logits[0].new_empty((len(logits), *logits[0].shape), dtype=torch.float64)
+    for own, part in zip(log_probs, logits, strict=True):
+        own.copy_(part.detach())
+    total = log_total(log_probs)  # Twice as fast as a float64 `log_softmax`.
+    if not total.isfinite().all():
         raise InputError(
             f"{name} holds NaN, +inf or a row of nothing but -inf, so it is no distribution. "
             "If half precision overflowed, run the model in float32."
         )
-    return log_probs
+    return log_probs.sub_(total[..., None])
 
 
 def read_safe(safe_log_probs: Tensor, at_least: int = 1) -> Tensor:
@@ -144,8 +153,11 @@ def read_pair(log_probs: Tensor, safe_log_probs: Tensor) -> tuple[Tensor, Tensor
 
 def read(name: str, values: Tensor) -> Tensor:
     """`normalise`, refusing what are plainly probabilities and not their logarithms."""
-    log_probs = normalise(name, values)
-    rows = torch.as_tensor(values).detach().reshape(-1, log_probs.shape[-1])
+    values = torch.as_tensor(values, dtype=None if torch.is_tensor(values) else torch.float64)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise InputError(f"{name} needs a last axis with an entry for each token.")
+    log_probs = normalise(name, [values])[0]
+    rows = values.detach().reshape(-1, values.shape[-1])
     if len(rows) and _are_probabilities(rows[:1]) and _are_probabilities(rows):
         raise InputError(f"{name} holds probabilities. Pass their logarithms.")
     return log_probs

@@ -1,16 +1,16 @@
-"""One generated text, with its ledger and what its k means."""
+"""One generated text, with a record of each token and what its k means."""
 
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from fl_naf.decoding.method import Method
-from fl_naf.decoding.paths import Paths
+from fl_naf.decoding.texts import Paths
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One token of a ledger.
+class TokenRecord:
+    """One generated token.
 
     Attributes
     ----------
@@ -57,7 +57,9 @@ class Generation:
     scope
         ``sequence``: this one generation. The k of several generations add up.
     against
-        The names of the models in each ledger entry, in order.
+        The names of the models in each token's record, in order.
+    ledger
+        A `TokenRecord` for each token. It has nothing to do with a DP model's ledger.
     attempts
         How many texts were drawn.
     k_ceiling
@@ -72,7 +74,7 @@ class Generation:
     status: str
     safe_model: str
     against: tuple[str, ...]
-    ledger: tuple[Entry, ...]
+    ledger: tuple[TokenRecord, ...]
     scope: str = "sequence"
     delta: float = 0.0
     attempts: int = 1
@@ -101,7 +103,7 @@ def generations(
     length = paths.tokens.shape[1]
     proved, ceiling = method.proved_k_max(length), method.token_ceiling(vocabulary_size)
     log_ratios = paths.log_ratios
-    # Greedy decoding has one possible output, so that output's ledger is its exact k.
+    # Greedy decoding has one possible output, so its summed log-ratios are its exact k.
     exact = method.greedy and not method.limit
     sums = log_ratios.sum(1).amax(1) if exact else paths.k_max.sum(1)
     measured = zip(sums.tolist(), paths.kl.sum(1).amax(1).tolist(), strict=True)
@@ -111,8 +113,8 @@ def generations(
 
     found = []
     for count, text, (k_max, k_kl) in zip(counts, texts, measured, strict=True):
-        ledger = tuple(
-            Entry(token, log_prob, tuple(ratios), k, tuple(kl))
+        records = tuple(
+            TokenRecord(token, log_prob, tuple(ratios), k, tuple(kl))
             for token, log_prob, ratios, k, kl in list(zip(*text, strict=True))[:count]
         )
         prescribed = proved is not None or method.k_kl is not None
@@ -120,7 +122,7 @@ def generations(
             k_max, k_kl = proved, method.k_kl
         found.append(
             Generation(
-                tokens=tuple(entry.token for entry in ledger),
+                tokens=tuple(record.token for record in records),
                 abstained=not count,
                 method=method.name,
                 k_max=k_max,
@@ -128,7 +130,7 @@ def generations(
                 status="proved" if prescribed else "measured",
                 safe_model=safe_model,
                 against=against,
-                ledger=ledger,
+                ledger=records,
                 k_ceiling=None if ceiling is None else ceiling * length,
             )
         )

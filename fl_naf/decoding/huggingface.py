@@ -15,8 +15,8 @@ from fl_naf.decoding.decoder import Decoder, generator
 from fl_naf.decoding.distribution import log_total
 from fl_naf.decoding.generation import Generation, generations
 from fl_naf.decoding.method import Method
-from fl_naf.decoding.paths import NO_TOKEN, Paths, Walk
 from fl_naf.decoding.step import next_token
+from fl_naf.decoding.texts import NO_TOKEN, Paths, TextBatch
 from fl_naf.errors import InputError
 from fl_naf.models import CachedTransformer, NextTokenModel
 from fl_naf.models.huggingface import import_transformers
@@ -81,7 +81,7 @@ def protected_generate(
     seed: int | None = None,
     **others: Any,
 ) -> list[Generation]:
-    """Run `model.generate` under a token-level `method`, and give each row's text, k and ledger.
+    """Run `model.generate` under a token-level `method`, and give each row's text and its k.
 
     Nothing can change the distribution after k is worked out: the processor draws each token
     itself and leaves `generate` no other, and the output is checked against those draws. Sampling
@@ -102,7 +102,7 @@ def protected_generate(
     ends = [] if end is None else [end] if isinstance(end, int) else list(end)
     paths = Paths.blank(len(prompts), max_new_tokens, len(decoder.against), with_kl=True)
     rows = torch.arange(len(prompts))
-    walk = Walk(decoder.method, paths, rows, ends=ends, random=generator(seed))
+    batch = TextBatch(decoder.method, paths, rows, ends=ends, random=generator(seed))
     others_logits = _Others(decoder, mask).logits
 
     config = model.model.generation_config
@@ -115,26 +115,26 @@ def protected_generate(
             output = model.model.generate(
                 input_ids,
                 attention_mask=mask,
-                logits_processor=[_drawing(walk, others_logits, ends[0] if ends else 0)],
+                logits_processor=[_drawing(batch, others_logits, ends[0] if ends else 0)],
             )
     finally:
         model.model.generation_config = config
 
     emitted = output[:, input_ids.shape[1] :].cpu()
     drawn = paths.tokens[:, : emitted.shape[1]]
-    if len(walk.rows) or not ((emitted == drawn) | (drawn == NO_TOKEN)).all():
+    if len(batch.rows) or not ((emitted == drawn) | (drawn == NO_TOKEN)).all():
         raise RuntimeError("generate did not return the tokens that were drawn, so no k holds.")
     size = decoder.vocabulary_size
     return generations(decoder.method, paths, decoder.against, decoder.safe_model, size)
 
 
 def _drawing(
-    walk: Walk, logits_of: Callable[[Tensor, Tensor], list[Tensor]], filler: int
+    batch: TextBatch, logits_of: Callable[[Tensor, Tensor], list[Tensor]], filler: int
 ) -> Callable[[Tensor, Tensor], Tensor]:
     def process(input_ids: Tensor, scores: Tensor) -> Tensor:
-        chosen, rows = torch.full((len(scores),), filler), walk.rows
+        chosen, rows = torch.full((len(scores),), filler), batch.rows
         if len(rows):
-            tokens, _ = walk.step(logits_of(input_ids, scores), rows)
+            tokens, _ = batch.step(logits_of(input_ids, scores), rows)
             chosen[rows] = tokens.masked_fill(tokens == NO_TOKEN, filler)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None].to(scores.device), 0)
 

@@ -60,26 +60,26 @@ def fill_under(log_probs: Tensor, log_cap: Tensor) -> Tensor:
         capped = now_capped
 
 
-def mix_within(log_probs: Tensor, anchor: Tensor, allowance: Tensor) -> Tensor:
-    """Mix in just enough of `anchor` to bring the max divergence from it down to `allowance`."""
-    divergence = log_ratio(log_probs, anchor).amax(-1)
+def mix_within(log_probs: Tensor, safe: Tensor, allowance: Tensor) -> Tensor:
+    """Mix in just enough of `safe` to bring the max divergence from it down to `allowance`."""
+    divergence = log_ratio(log_probs, safe).amax(-1)
     log_own = _log_expm1(allowance.clamp(min=0)) - _log_expm1(divergence)
     log_own = torch.where(divergence <= allowance.clamp(min=0), 0, log_own)[..., None]
-    return torch.logaddexp(log_probs + log_own, anchor + (-log_own.expm1()).log())
+    return torch.logaddexp(log_probs + log_own, safe + (-log_own.expm1()).log())
 
 
-def tilt_within(log_probs: Tensor, anchor: Tensor, allowance: Tensor) -> Tensor:
-    """``p^b * anchor^(1-b)``, with the largest b whose KL divergence is within `allowance`."""
+def tilt_within(log_probs: Tensor, safe: Tensor, allowance: Tensor) -> Tensor:
+    """``p^b * safe^(1-b)``, with the largest b whose KL divergence is within `allowance`."""
 
     def at(share: Tensor) -> Combined:
-        return from_weights(tilt(log_probs, anchor, share), anchor[None])
+        return from_weights(tilt(log_probs, safe, share), safe[None])
 
-    fits = from_weights(log_probs, anchor[None]).k_kl <= allowance
+    fits = from_weights(log_probs, safe[None]).k_kl <= allowance
     if fits.all():
         return log_probs
     share = largest_share(lambda trial: at(trial).k_kl <= allowance, allowance)
     tilted = at(share.masked_fill(share == 0, 0.5)).log_probs
-    return torch.where(fits[..., None], log_probs, tilted.where(share[..., None] > 0, anchor))
+    return torch.where(fits[..., None], log_probs, tilted.where(share[..., None] > 0, safe))
 
 
 def _log_expm1(values: Tensor) -> Tensor:

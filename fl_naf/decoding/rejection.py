@@ -12,7 +12,7 @@ from fl_naf.accounting.estimators import clopper_pearson_lower
 from fl_naf.decoding.combine import TIE
 from fl_naf.decoding.generation import Acceptance
 from fl_naf.decoding.method import Method
-from fl_naf.decoding.paths import Paths
+from fl_naf.decoding.texts import Paths
 
 # Draws one text for each prompt number, independently of everything drawn before.
 Propose = Callable[[Sequence[int]], Paths]

@@ -32,8 +32,8 @@ def next_token(
         ``[batch, vocabulary]`` each: the safe models', then the model's if the method needs one,
         then the partner's if it mixes.
     spent
-        ``[safe models, batch]``: each ledger so far. It sums KL divergences under `k_kl`, and
-        otherwise log-ratios.
+        ``[safe models, batch]``: the sum so far of KL divergences under `k_kl`, and otherwise
+        of log-ratios.
     sources
         ``[batch]``: for whole-sequence CP-Δ, the safe model that proposes each row.
     """
@@ -41,7 +41,7 @@ def next_token(
         sizes = ", ".join(f"{part.shape[-1]:,}" for part in logits)
         raise InputError(f"All models must share one vocabulary, but their sizes are {sizes}.")
     shards = len(logits) - method.needs_model - bool(method.mix)
-    trained = normalise("A model's output", torch.stack(list(logits)))
+    trained = normalise("A model's output", logits)
     models = adjust.randomize(adjust.temper(trained, method.temperature), method.randomize)
     safe = _safe_models(method, models[:shards])
     against = _safe_models(method, trained[:shards]) if method.original_safe else safe

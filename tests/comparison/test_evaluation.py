@@ -11,7 +11,6 @@ from handmade_run import UNIT_PREFIX, WORDS, make_corpus, make_run, save_model
 
 from fl_naf import InputError
 from fl_naf.comparison.evaluation import decoders as evaluation_decoders
-from fl_naf.comparison.evaluation import generated as evaluation_generated
 from fl_naf.comparison.evaluation import results as evaluation
 from fl_naf.comparison.evaluation import tokens as evaluation_tokens
 from fl_naf.comparison.evaluation.results import evaluate, score
@@ -23,7 +22,7 @@ from fl_naf.units import name_hash, shard_of
 @pytest.fixture(scope="module", autouse=True)
 def little_generation():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation_generated, "_TOKENS", 60)
+        patch.setattr(evaluation_decoders, "_GENERATED_TOKENS", 60)
         yield
 
 

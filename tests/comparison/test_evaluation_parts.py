@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from markov_chains import Chain
 from scipy import stats
 
 from fl_naf.comparison.evaluation.baselines import baseline_scores
-from fl_naf.comparison.evaluation.decoders import decoder_scores
-from fl_naf.comparison.evaluation.generated import generated_costs
+from fl_naf.comparison.evaluation.decoders import decoder_scores, generated_costs
 from fl_naf.comparison.evaluation.summary import Summariser, kappa_reversals
 from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
 
@@ -94,29 +94,14 @@ def test_intervals_resample_units_and_not_tokens():
     assert gaps["a"]["b"] == pytest.approx([0.01, 0.01])
 
 
-class Chain(torch.nn.Module):
-    """A Markov chain, which is its own decoder and cursor."""
-
-    def __init__(self, table):
-        super().__init__()
-        self.table = torch.nn.Parameter(torch.tensor(table).log())
-
-    def start(self, prompts):
-        self.advance(prompts[:, -1], None)
-        return self
-
-    def advance(self, tokens, rows):
-        self.logits = self.table[tokens]
-
-
 def test_cost_along_generated_text_follows_the_combined_model():
     # Token 1 ends a text. CP-Δ goes on from the start (2) with probability 0.8 at a cost of
     # log 2, and from there the models agree, and end with probability 1/2.
     tiny = 1e-30
-    agreed = [[0.5, 0.5, tiny]] * 2
-    safe = [Chain([*agreed, [0.9, 0.1, tiny]]), Chain([*agreed, [0.4, 0.6, tiny]])]
+    agreed = [[0.5, 0.5, tiny]] * 3
+    safe = {"a": Chain([[0.9, 0.1, tiny], *agreed]), "b": Chain([[0.4, 0.6, tiny], *agreed])}
     family = SimpleNamespace(vocabulary_size=3, end=1, encode=lambda _: [2], decoder=lambda m: m)
-    cost = generated_costs(family, safe, 30, "max")
+    cost = generated_costs(family, safe, 30, "cp-delta-max")
     length = cost["tokens"] / cost["sequences"]
     assert length == pytest.approx(1 + 0.8 * 2, rel=0.05)
     assert cost["k_max"] * length == pytest.approx(math.log(2))

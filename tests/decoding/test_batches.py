@@ -6,7 +6,8 @@ import pytest
 import torch
 from markov_chains import random_chain
 
-from fl_naf.decoding import Decoder, batches, paths
+from fl_naf.decoding import Decoder, batches
+from fl_naf.decoding.texts import TextBatch
 from fl_naf.models import CachedLSTM, Preset, WordLSTM
 
 # Large enough that the products of a batch go through oneDNN.
@@ -78,15 +79,15 @@ def test_no_two_batches_share_their_draws(monkeypatch):
 
 def test_an_error_in_one_batch_stops_the_others(decoder, threads, monkeypatch):
     threads(2)
-    step, reached = paths.Walk.step, []
+    step, reached = TextBatch.step, []
 
-    def failing(walk, *given):
-        reached.append(walk.position)
-        if walk.rows[0] >= 64:
+    def failing(batch, *given):
+        reached.append(batch.position)
+        if batch.rows[0] >= 64:
             raise MemoryError("the second batch")
-        return step(walk, *given)
+        return step(batch, *given)
 
-    monkeypatch.setattr(paths.Walk, "step", failing)
+    monkeypatch.setattr(TextBatch, "step", failing)
     running = threading.active_count()
     with pytest.raises(MemoryError, match="the second batch"):
         decoder.score([[5]] * 128, [[4] * 3000] * 128)

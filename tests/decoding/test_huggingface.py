@@ -73,7 +73,7 @@ def test_the_wrapper_ignores_the_models_own_sampling_settings(model, safe):
     "method",
     [Method(top_p=0.5), Method("cp-kappa-smooth", mix=0.2), Method("budgeted", k_max=6)],
 )
-def test_the_wrappers_ledger_is_the_decoders(model, safe, method):
+def test_the_wrappers_log_ratios_are_the_decoders(model, safe, method):
     model.model.train()
     options = {"attention_mask": MASK.repeat(20, 1), "partner": safe["safe-1"], "seed": 0}
     found = protected_generate(
@@ -82,9 +82,9 @@ def test_the_wrappers_ledger_is_the_decoders(model, safe, method):
     decoder = Decoder(safe, method, model=model, partner=safe["safe-1"])
     kept = [(p, each) for p, each in zip(UNPADDED * 20, found, strict=True) if not each.abstained]
     paths = decoder.score([p for p, _ in kept], [each.tokens for _, each in kept], max_tokens=8)
-    for (_, each), ledger in zip(kept, paths.log_ratios.sum(1), strict=True):
+    for (_, each), ratios in zip(kept, paths.log_ratios.sum(1), strict=True):
         sums = [math.fsum(entry.log_ratios[j] for entry in each.ledger) for j in (0, 1)]
-        assert sums == pytest.approx(ledger.tolist(), abs=1e-3)
+        assert sums == pytest.approx(ratios.tolist(), abs=1e-3)
         assert max(sums) <= each.k_max + 1e-9
     assert len(kept) == 60 or (method.k_max and kept)
 

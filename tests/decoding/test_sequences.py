@@ -136,8 +136,8 @@ def test_token_level_methods_match_enumeration_and_keep_their_bounds(method, sha
             assert not each.tokens and not each.ledger
             continue
         own = np.log(ratios[TEXTS.index(each.tokens)])
-        ledger = np.sum([entry.log_ratios for entry in each.ledger], axis=0)
-        np.testing.assert_allclose(ledger, own, atol=1e-8)
+        spent = np.sum([entry.log_ratios for entry in each.ledger], axis=0)
+        np.testing.assert_allclose(spent, own, atol=1e-8)
         assert (each.status == "proved") == (method.limit in ("k_max", "k_token", "k_kl"))
         if method.k_kl is not None:
             assert special.rel_entr(chances, safe[:, 0]).sum() <= each.k_kl + 1e-9

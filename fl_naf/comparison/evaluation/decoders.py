@@ -1,23 +1,25 @@
-"""Exact utility and k of every decoder over the safe models, prompt by prompt.
-
-`fl_naf.decoding` defines these decoders and returns whole distributions. Here only four numbers a
-prompt are needed, so all decoders share one set of intermediate values, in float64, a few
-prompts at a time so that they stay in the processor's cache. The tests hold the two together.
-"""
+"""Exact utility and k of every decoder over the safe models, prompt by prompt."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Batch, argmax
+from fl_naf.decoding import Combined, Decoder, cp_delta, cp_kappa
+from fl_naf.errors import InputError
 
-_VALUES_PER_CHUNK = {"cpu": 65_000}
+if TYPE_CHECKING:
+    from fl_naf.models.family import Family
+
+_GENERATED_TOKENS = 3000
+# Prompts are taken a few at a time, so that they stay in the processor's cache.
+_VALUES_PER_CHUNK = {"cpu": 130_000}
 _VALUES_PER_CHUNK_ELSEWHERE = 4_000_000
 
 
@@ -67,84 +69,59 @@ def decoder_scores(logits: Tensor, shards: int, targets: Tensor, kappas: Sequenc
     there is one. Where a model that it needs has diverged, a decoder is wrong and k is infinite.
     """
     log_probs = logits.log_softmax(dim=2, dtype=torch.float64)
-    probs = _exp(log_probs)
-    prompts = _Prompts(log_probs[:shards], log_probs[:shards].amin(dim=0), targets)
-    found = [prompts.measure(log_probs[shard], probs[shard]) for shard in range(shards)]
-    for combined in (prompts.log_floor, prompts.safe.mean(dim=0)):
-        log_p = combined.log_softmax(dim=1)
-        found.append(prompts.measure(log_p, _exp(log_p)))
-    if len(logits) > shards:
-        log_p, p = log_probs[shards], probs[shards]
-        plain = prompts.measure(log_p, p)
-        found.append(plain)
-        untouched, broken = plain.clone(), plain[K_MAX].isinf()
-        untouched[LOG_PROB, broken], untouched[HIT, broken] = -math.inf, 0
+    diverged = log_probs[..., 0].isnan()
+    if diverged.any():
+        log_probs[diverged] = -math.inf  # No decoder can then offer any token of it.
+    safe = log_probs[:shards]
+    plain = [Combined(model, safe, model.new_zeros(len(targets))) for model in log_probs]
+    found = [_measure(model, targets) for model in plain[:shards]]
+    found += [_measure(cp_delta(safe, kind, normalised=True), targets) for kind in ("max", "kl")]
+    for model in plain[shards:]:
+        found.append(unfiltered := _measure(model, targets))
         for kappa in kappas:
             # Where no token is over the threshold, both kinds of CP-κ are the model itself.
-            over = ((plain[K_MAX] > kappa) & ~broken).nonzero()[:, 0]
-            hard, smooth = untouched.clone(), untouched.clone()
-            if len(over) == len(targets):
-                hard, smooth = prompts.filtered(log_p, p, kappa)
-            elif len(over):
-                some = prompts.subset(over)
-                hard[:, over], smooth[:, over] = some.filtered(log_p[over], p[over], kappa)
-            found += [hard, smooth]
-    return torch.stack(found)
+            over = (unfiltered[K_MAX] > kappa).nonzero()[:, 0]
+            own, others = model.log_probs.index_select(0, over), safe.index_select(1, over)
+            for smooth in (False, True):
+                found.append(unfiltered.clone())
+                if len(over):
+                    filtered = cp_kappa(own, others, kappa, smooth, normalised=True)
+                    found[-1][:, over] = _measure(filtered, targets[over])
+    scores = torch.stack(found)
+    scores[:, K_MAX:, diverged[:shards].any(dim=0)] = math.inf
+    scores[shards + 2 :, K_MAX:, diverged[shards:].any(dim=0)] = math.inf
+    return scores
 
 
-def _exp(values: Tensor) -> Tensor:
-    # `Tensor.exp` goes through MKL, and takes three times as long on AMD processors.
-    return (values * math.log2(math.e)).exp2_()
+def _measure(decoded: Combined, targets: Tensor) -> Tensor:
+    """Scores [measure, prompt]."""
+    scores = decoded.log_probs.new_empty(4, len(targets))
+    scores[LOG_PROB] = decoded.log_probs.gather(1, targets[:, None])[:, 0]
+    scores[HIT] = (argmax(decoded.probs) == targets) & scores[LOG_PROB].isfinite()
+    scores[K_MAX], scores[K_KL] = decoded.k_max, decoded.k_kl
+    scores[K_MAX:].masked_fill_(decoded.log_mass.isneginf(), math.nan)
+    return scores
 
 
-@dataclass(frozen=True)
-class _Prompts:
-    """The safe models' log-probabilities [shard, prompt, vocabulary], and their minimum."""
+def generated_costs(
+    family: Family, safe: dict[str, nn.Module], longest: int, method: str
+) -> dict[str, Any] | None:
+    """The mean k of a token along CP-Δ's own text, or None if a safe model has diverged.
 
-    safe: Tensor
-    log_floor: Tensor
-    targets: Tensor
-
-    def subset(self, index: Tensor) -> _Prompts:
-        return _Prompts(self.safe[:, index], self.log_floor[index], self.targets[index])
-
-    def measure(self, log_p: Tensor, p: Tensor) -> Tensor:
-        """The scores of a distribution that is positive everywhere."""
-        scores = self._utility_and_kl(log_p, p)
-        scores[K_MAX] = (log_p - self.log_floor).amax(dim=1)
-        broken = scores[LOG_PROB].isnan()
-        scores[LOG_PROB].masked_fill_(broken, -math.inf)
-        scores[HIT].masked_fill_(broken, 0)
-        scores[K_MAX:].nan_to_num_(math.inf, posinf=math.inf).clamp_(min=0)
-        return scores
-
-    def filtered(self, log_p: Tensor, p: Tensor, kappa: float) -> tuple[Tensor, Tensor]:
-        """The scores of hard and smooth CP-κ, on prompts where some token is over `kappa`."""
-        excess = log_p - self.log_floor
-        kept = torch.le(excess, kappa, out=torch.empty_like(p))
-        weights = p * kept
-        acceptance = weights.sum(dim=1)
-        log_acceptance = acceptance.log()
-        hard = self._utility_and_kl(log_p, weights)
-        hard[LOG_PROB] += self._at_target(kept).log() - log_acceptance
-        # Zeroing the rejected would hide a negative maximum, so they are pushed far down instead.
-        hard[K_MAX] = excess.add_(kept.sub_(1), alpha=1e300).amax(dim=1) - log_acceptance
-        hard[K_KL] = hard[K_KL] / acceptance - log_acceptance
-        abstains = acceptance == 0
-        hard[LOG_PROB].masked_fill_(abstains, -math.inf)
-        hard[HIT].masked_fill_(abstains, 0)
-        hard[K_MAX:].clamp_(min=0).masked_fill_(abstains, math.nan)
-
-        log_capped = torch.minimum(log_p, self.log_floor + kappa).log_softmax(dim=1)
-        return hard, self.measure(log_capped, _exp(log_capped))
-
-    def _utility_and_kl(self, log_p: Tensor, weights: Tensor) -> Tensor:
-        """Scores without `K_MAX`, in which `K_KL` is the largest sum of weights·log(p/q_j)."""
-        scores = log_p.new_empty(4, len(log_p))
-        scores[LOG_PROB] = self._at_target(log_p)
-        scores[HIT] = argmax(weights) == self.targets
-        scores[K_KL] = (log_p - self.safe).mul_(weights).sum(dim=2).amax(dim=0)
-        return scores
-
-    def _at_target(self, values: Tensor) -> Tensor:
-        return values.gather(1, self.targets[:, None])[:, 0]
+    Each text runs from the start token to the end token, or to `longest` tokens. By the chain
+    rule, `k_kl` sums each safe model's divergence along the text before taking the largest.
+    """
+    models = {name: family.decoder(module) for name, module in safe.items()}
+    decoder = Decoder(models, method, end=family.end)
+    prompts = [family.encode("")] * max(1, _GENERATED_TOKENS // (2 * longest))
+    tokens, sequences, k_max, kl = 0, 0, 0.0, torch.zeros(len(safe), dtype=torch.float64)
+    while tokens < _GENERATED_TOKENS:
+        try:
+            texts = decoder.sample(prompts, longest, seed=sequences)
+        except InputError:
+            return None
+        assert texts.kl is not None
+        tokens, sequences = tokens + int(texts.lengths.sum()), sequences + len(prompts)
+        k_max, kl = k_max + float(texts.k_max.sum()), kl + texts.kl.sum(dim=(0, 1))
+    costs = {"k_max": k_max / tokens, "k_kl": float(kl.max()) / tokens}
+    return {"sequences": sequences, "tokens": tokens, **costs}

@@ -13,8 +13,7 @@ import numpy as np
 
 from fl_naf.clients.local import usable_device
 from fl_naf.comparison.evaluation.baselines import baseline_scores
-from fl_naf.comparison.evaluation.decoders import Ensemble
-from fl_naf.comparison.evaluation.generated import generated_costs
+from fl_naf.comparison.evaluation.decoders import Ensemble, generated_costs
 from fl_naf.comparison.evaluation.summary import RESAMPLES, Summariser, kappa_reversals, pooled_k
 from fl_naf.comparison.evaluation.tokens import (
     Batch,
@@ -57,7 +56,7 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
     usable_device(device)
     basis = _basis(run)
     with suppress(InputError):
-        if read_json(run.path / "results.json", FORMAT).get("basis") == basis:
+        if read_json(run.paths.results, FORMAT).get("basis") == basis:
             return
     corpus, family, limit = run.corpus(), run.family, run.config.max_sentences
     chosen = by_hash(corpus.units("test"))[: run.config.test_units]
@@ -92,21 +91,17 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
         "baseline_units": len(fitted),
         "generated": generated,
     }
-    write_json(run.path / "results.json", results)
+    write_json(run.paths.results, results)
 
 
 def _basis(run: Run) -> str:
     """A digest of everything that the results depend on."""
-    settings = [run.settings[key] for key in ("shards", "max_sentences", "test_units")]
-    settings.append([float(kappa) for kappa in run.config.kappa])
+    config = run.config
+    kappas = [float(kappa) for kappa in config.kappa]
+    settings = [config.shards, config.max_sentences, config.test_units, kappas]
     digest = hashlib.sha256(json.dumps([FORMAT, settings, run.data], sort_keys=True).encode())
     for model in run.models:
-        path = run.path / "models" / f"{model.name}.safetensors"
-        if not path.is_file():
-            raise InputError(
-                f"{model.name} is not finished. Repeat `fl-naf compare --out {run.path}`."
-            )
-        with path.open("rb") as file:
+        with run.model_file(model.name).open("rb") as file:
             digest.update(model.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
@@ -146,11 +141,11 @@ def _score_all(
         for key, tokens in samples.items():
             found = over(tokens, ensemble.scores, _ENSEMBLE_WORK)
             scores[key] |= zip(ensemble.decoders(), found, strict=True)
-        longest = samples["test"].batches[0].inputs.shape[1]
-        costs = partial(generated_costs, run.family, list(ensemble.safe.values()), longest)
-        generated = dict(
-            zip(("cp-delta-max", "cp-delta-kl"), pool.map(costs, ("max", "kl")), strict=True)
-        )
+    longest = samples["test"].batches[0].inputs.shape[1]
+    generated = {
+        method: generated_costs(run.family, ensemble.safe, longest, method)
+        for method in ("cp-delta-max", "cp-delta-kl")
+    }
     return decoders | ensemble.decoders(), scores, generated
 
 

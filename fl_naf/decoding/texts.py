@@ -1,4 +1,4 @@
-"""Batches of texts in progress, and the ledger that is kept of each."""
+"""Texts, what is recorded of each token, and how a batch of them grows by one."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_naf.decoding.cp_delta_step import cp_delta_step
-from fl_naf.decoding.distribution import ROUNDING, exp, log_ratio
+from fl_naf.decoding.distribution import ROUNDING, log_ratio
 from fl_naf.decoding.method import Method
 from fl_naf.decoding.step import next_token
 
@@ -20,7 +19,7 @@ _VALUES_PER_CHUNK = 1 << 18
 
 @dataclass(frozen=True, eq=False)
 class Paths:
-    """Texts and their ledgers, in nats. Past a text's end, `tokens` is -1 and the rest is 0.
+    """Texts and each token's figures, in nats. Past a text's end, `tokens` is -1 and the rest is 0.
 
     Attributes
     ----------
@@ -73,7 +72,7 @@ class Paths:
         return Paths(*(None if part is None else part[texts] for part in parts))  # type: ignore[arg-type]
 
 
-class Walk:
+class TextBatch:
     """Fills in the `rows` of `paths`, a position at a time.
 
     Each token is drawn with `random`, or read from `forced`, ``[texts, length]``.
@@ -89,12 +88,10 @@ class Walk:
         random: np.random.Generator | None = None,
         forced: Tensor | None = None,
         sources: Tensor | None = None,
-        length: int | None = None,
     ) -> None:
         self.paths, self.rows, self.position = paths, rows, 0
         self._method, self._ends = method, torch.tensor(list(ends), dtype=torch.int64)
         self._random, self._forced, self._sources = random, forced, sources
-        self._length = length or paths.tokens.shape[1]
         self._spent = torch.zeros(paths.safe_log_probs.shape[2], len(rows), dtype=torch.float64)
 
     def step(self, logits: Sequence[Tensor], prefix_of: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,9 +104,7 @@ class Walk:
         else:
             assert self._random is not None
             picks = torch.from_numpy(self._random.random(len(self.rows)))
-        given = (logits, prefix_of, picks)
-        found = self._quickly(*given) or self._in_chunks(*given)
-        tokens, own, safe, k_max, kl = (part.cpu() for part in found)
+        tokens, own, safe, k_max, kl = self._next_tokens(logits, prefix_of, picks)
 
         paths, emitted = self.paths, tokens != NO_TOKEN
         paths.abstained[self.rows[~emitted]] = True
@@ -132,48 +127,50 @@ class Walk:
         self.rows, self._spent = self.rows[going], self._spent[:, going]
         return tokens, going
 
-    def _quickly(
+    def _next_tokens(
         self, logits: Sequence[Tensor], prefix_of: Tensor, picks: Tensor
-    ) -> tuple[Tensor, ...] | None:
-        on_cpu = all(part.is_cpu and part.shape == logits[0].shape for part in logits)
-        if not on_cpu or self._method != Method():
-            return None
-        return cp_delta_step(logits, prefix_of, picks, with_kl=self.paths.kl is not None)
+    ) -> list[Tensor]:
+        """Each row's token, its log-probability here and in each safe model, `k_max` and `kl`.
 
-    def _in_chunks(
-        self, logits: Sequence[Tensor], prefix_of: Tensor, picks: Tensor
-    ) -> tuple[Tensor, ...]:
-        values = len(logits) * logits[0].shape[1]
-        size = max(1, _VALUES_PER_CHUNK // values) if logits[0].is_cpu else len(self.rows)
-        chunks = [slice(first, first + size) for first in range(0, len(self.rows), size)]
-        found = [
-            self._chunk([part[prefix_of[chunk]] for part in logits], picks[chunk], chunk)
-            for chunk in chunks
-        ]
-        return tuple(torch.cat(parts) for parts in zip(*found, strict=True))
-
-    def _chunk(self, logits: list[Tensor], picks: Tensor, chunk: slice) -> tuple[Tensor, ...]:
-        rows, device = self.rows[chunk], logits[0].device
-        result = next_token(
-            self._method,
-            [part.to(device) for part in logits],
-            position=self.position + 1,
-            length=self._length,
-            spent=self._spent[:, chunk].to(device),
-            sources=None if self._sources is None else self._sources[rows].to(device),
-        )
-        tokens = draw(result.log_probs, picks) if self._forced is None else picks.to(device)
-        chosen = (torch.arange(len(rows), device=device), tokens)
-        safe = result.safe_log_probs[:, chosen[0], tokens].T
+        Rows with one prefix have one distribution, which is worked out once.
+        """
+        sources = None if self._sources is None else self._sources[self.rows]
+        if sources is not None:  # Then they may draw from different safe models.
+            logits, prefix_of = [part[prefix_of] for part in logits], torch.arange(len(sources))
+        device, (prefixes, size) = logits[0].device, logits[0].shape
+        spent = self._spent.new_zeros(len(self._spent), prefixes)
+        spent[:, prefix_of] = self._spent
+        step = max(1, _VALUES_PER_CHUNK // (len(logits) * size)) if logits[0].is_cpu else prefixes
         needs_kl = self.paths.kl is not None or self._method.k_kl is not None
-        kl = result.kl.T if needs_kl else torch.full_like(safe, math.nan)
-        return tokens, result.log_probs[chosen], safe, result.k_max, kl
+        order, found = [], []
+        for first in range(0, prefixes, step):
+            chunk = slice(first, first + step)
+            result = next_token(
+                self._method,
+                [part[chunk].to(device) for part in logits],
+                position=self.position + 1,
+                length=self.paths.tokens.shape[1],
+                spent=spent[:, chunk].to(device),
+                sources=None if sources is None else sources[chunk].to(device),
+            )
+            order.append(rows := ((prefix_of >= first) & (prefix_of < chunk.stop)).nonzero()[:, 0])
+            at, tokens = (prefix_of[rows] - first).to(device), picks[rows].to(device)
+            if self._forced is None:
+                tokens = draw(result.probs.index_select(0, at), tokens)
+            safe = result.safe_log_probs[:, at, tokens].T
+            kl = result.kl.T[at] if needs_kl else torch.full_like(safe, math.nan)
+            found.append((tokens, result.log_probs[at, tokens], safe, result.k_max[at], kl))
+        restored = torch.cat(order).argsort()
+        return [torch.cat(parts).cpu()[restored] for parts in zip(*found, strict=True)]
 
 
-def draw(log_probs: Tensor, uniform: Tensor) -> Tensor:
-    """A token for each row, or `NO_TOKEN` with whatever probability the row lacks."""
-    running = exp(log_probs).cumsum_(-1)
+def draw(probs: Tensor, uniform: Tensor) -> Tensor:
+    """A token for each row, or `NO_TOKEN` with whatever probability the row lacks.
+
+    It overwrites `probs`. `torch.multinomial` would take a random number for every word.
+    """
+    running = probs.cumsum_(-1)
     total = running[:, -1:]
-    point = uniform.to(running.device)[:, None] * total.where(total > 1 - ROUNDING, 1)
+    point = uniform[:, None] * total.where(total > 1 - ROUNDING, 1)
     tokens = torch.searchsorted(running, point, right=True)[:, 0]
-    return tokens.masked_fill_(tokens == log_probs.shape[1], NO_TOKEN)
+    return tokens.masked_fill_(tokens == probs.shape[1], NO_TOKEN)
