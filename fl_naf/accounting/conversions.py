@@ -73,7 +73,7 @@ def naf_from_event(event: DpEvent, delta: float, *, group: int = 1) -> Guarantee
 
     if not isinstance(event, dp_accounting.DpEvent):
         raise InputError(f"event must be a dp_accounting.DpEvent, not {type(event).__name__}.")
-    if (stages := _gaussian_stages(event)) is not None:
+    if (stages := gaussian_stages(event)) is not None:
         return _from_stages(stages, delta, group)
     delta = check_number("delta", delta, above=0, below=1)
     group = check_count("group", group)
@@ -97,7 +97,7 @@ def naf_from_event(event: DpEvent, delta: float, *, group: int = 1) -> Guarantee
     )
 
 
-def _gaussian_stages(event: DpEvent) -> list[Stage] | None:
+def gaussian_stages(event: DpEvent) -> list[Stage] | None:
     """`event` as sampled Gaussian stages, or None if it holds anything else."""
     from dp_accounting import dp_event
 
@@ -109,10 +109,10 @@ def _gaussian_stages(event: DpEvent) -> list[Stage] | None:
         case dp_event.PoissonSampledDpEvent(event=dp_event.GaussianDpEvent()):
             return [(event.event.noise_multiplier, event.sampling_probability, 1)]
         case dp_event.SelfComposedDpEvent():
-            inner = _gaussian_stages(event.event)
+            inner = gaussian_stages(event.event)
             return inner and [(z, rate, rounds * event.count) for z, rate, rounds in inner]
         case dp_event.ComposedDpEvent():
-            parts = [_gaussian_stages(part) for part in event.events]
+            parts = [gaussian_stages(part) for part in event.events]
             return None if None in parts else [stage for part in parts for stage in part or ()]
     return None
 

@@ -1,6 +1,7 @@
 """The options and the output that `generate` and the decoding audits share."""
 
-import textwrap
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -52,12 +53,12 @@ RANDOMIZE = "Randomized response: the share of tokens drawn uniformly."
 MIX = "The share of tokens drawn from --mix-with."
 
 
-def read_method(
-    models: "Models", name: str | None, model: str | None, against: list[str] | None, **options: Any
-) -> tuple["Method", str | None]:
-    """The method that the options describe, and the model that it draws from."""
+def read_method(models: "Models", given: Mapping[str, Any]) -> tuple["Method", str | None]:
+    """The method that a command's options describe, and the model that it draws from."""
     from fl_naf.decoding import METHODS, Method
 
+    name, model, against = given["method"], given["model"], given["against"]
+    options = {field.name: given[field.name] for field in fields(Method) if field.name in given}
     trained = {each.name: each.method for each in models.run.models} if models.run else {}
     named = [each for each, method in trained.items() if name in (each, method)]
     if name not in METHODS and named:
@@ -89,25 +90,7 @@ def check_partner(partner: str | None, shares: list[float]) -> None:
 
 def aligned(header: list[str], body: list[list[str]], notes: list[str]) -> str:
     """A table for the terminal, and the notes under it."""
-    from rich.cells import cell_len
+    from fl_naf.report.formats import as_text
+    from fl_naf.report.layout import Table
 
-    from fl_naf.report.formats import printable
-
-    lines = [[printable(cell) for cell in line] for line in (header, *body)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    padded = [
-        [(cell, " " * (width - cell_len(cell))) for cell, width in zip(line, widths, strict=True)]
-        for line in lines
-    ]
-    rows = [
-        "  ".join(["".join(first), *(gap + cell for cell, gap in rest)]) for first, *rest in padded
-    ]
-    return "\n".join([*rows, *([""] if notes else []), *map(paragraph, notes)])
-
-
-def paragraph(text: str) -> str:
-    """`text` wrapped for the terminal, without anything that could steer it."""
-    from fl_naf.report.formats import printable
-
-    return textwrap.fill(printable(text), 100, subsequent_indent="    ")
+    return "\n".join(as_text(Table("", header, body, notes)))

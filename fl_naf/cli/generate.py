@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def generate(
+    context: typer.Context,
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     prompt: Annotated[str, Option(help="The text to continue.")] = "",
     method: shared.Name = None,
@@ -48,28 +49,7 @@ def generate(
 
     shared.check_partner(partner, [mix])
     models = Models(Run.open(run), device)
-    chosen, model = shared.read_method(
-        models,
-        method,
-        model,
-        against,
-        k_max=k_max,
-        k_token=k_token,
-        excess=excess,
-        k_kl=k_kl,
-        pace=pace,
-        kappa=kappa,
-        temperature=temperature,
-        randomize=randomize,
-        original_safe=original_safe,
-        mix=mix,
-        top_p=top_p,
-        greedy=greedy,
-        shards_per_work=shards_per_work,
-        attempts=attempts,
-        trials=trials,
-        confidence=confidence,
-    )
+    chosen, model = shared.read_method(models, context.params)
     generation = models.generate(
         prompt, chosen, max_tokens, model=model, against=against, partner=partner, seed=seed
     )
@@ -93,7 +73,7 @@ def _describe(
     notes = [*_claims(generation), f"Safe model: {generation.safe_model}.", *limits]
     if text is None:
         head = "Abstained: no text passed. A higher limit or fewer --max-tokens abstains less."
-        return "\n".join([head, "", *map(shared.paragraph, notes)])
+        return f"{head}\n\n{shared.aligned([], [], notes)}"
     body = [
         [
             "(end)" if entry.token == family.end else repr(family.decode([entry.token])),

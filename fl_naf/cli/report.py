@@ -25,9 +25,9 @@ def report(
 
     check_question(tokens, k_max)
     opened = Run.open(run)
-    if not (run / "results.json").exists():
+    if not opened.paths.results.exists():
         from fl_naf.comparison.evaluation.results import evaluate
 
         evaluate(opened, device=device)
     print(render(write_report(opened, tokens=tokens, k_max=k_max), "text"))
-    say(f"The report is {run / 'report.html'}")
+    say(f"The report is {opened.paths.report}")

@@ -80,34 +80,35 @@ def table(
     if threshold is not None:
         check_number("--threshold", threshold, above=0, at_most=1)
 
+    from fl_naf.report.epsilon.table import FurtherBounds, table_rows
     from fl_naf.report.formats import check_format, printable, render
-    from fl_naf.report.planning import Further, table_rows
 
     check_format(format)
     if plot:
-        from fl_naf.report.epsilon_plot import check_plot_path, write_plot
+        from fl_naf.report.epsilon.plot import check_plot_path, write_plot
 
         check_plot_path(plot)
     # Every row repeats the same warning about its settings.
     with warnings.catch_warnings(record=True) as caught:
-        rows, guarantees = table_rows(
+        found = table_rows(
             wanted,
             settings,
             run=run,
             group=group,
-            further=Further(**bounds) if bounds or run is None else None,
+            further=FurtherBounds(**bounds) if bounds or run is None else None,
             nats_per_k=math.log(2) if bits else 1.0,
         )
-        problems = []
+        rows, problems = [each.row for each in found], []
         if check:
-            from fl_naf.report.prv import cross_checked
+            from fl_naf.report.epsilon.prv import cross_checked
 
-            checked = [cross_checked(row) for row in rows]
+            checked = [cross_checked(each.row, each.plan) for each in found]
             rows, problems = [row for row, _ in checked], [text for _, text in checked if text]
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         warnings.warn(message, stacklevel=1)
     print(render(rows, format, bits=bits), end="", flush=True)
     if plot:
+        guarantees = {each.row.name: each.guarantee for each in found if each.guarantee}
         write_plot(rows, guarantees, plot, bits=bits)
     for problem in problems:
         print(f"Error: {printable(problem)}", file=sys.stderr)

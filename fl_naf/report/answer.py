@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fl_naf.report.findings import Findings
-from fl_naf.report.ranking import Choice, within
+from fl_naf.report.findings import Choice, Findings
 from fl_naf.report.wording import count, fixed, label, nats, percent, scientific
 
 _LENGTHS = (10, 100, 1000, math.inf)
@@ -26,7 +25,7 @@ def answer(findings: Findings) -> Answer:
     """Answer the findings' question."""
     question = f"For {count(findings.tokens, 'generated token')} at k ≤ {findings.k_max:g}"
     ranked = [choice for choice in findings.ranked() if math.isfinite(choice.loss)]
-    fitting = within(ranked, findings.k_max)
+    fitting = [choice for choice in ranked if choice.k <= findings.k_max]
     if not fitting:
         headline = f"{question}, no method in this run will do."
         if not ranked:
@@ -52,7 +51,7 @@ def overview(findings: Findings) -> tuple[list[float], dict[float, list[Choice |
     winners: dict[float, list[Choice | None]] = {}
     for length in sorted({findings.tokens, *_LENGTHS}):
         ranked = [choice for choice in findings.ranked(length) if math.isfinite(choice.loss)]
-        winners[length] = [next(iter(within(ranked, limit)), None) for limit in limits]
+        winners[length] = [next((c for c in ranked if c.k <= limit), None) for limit in limits]
     return limits, winners
 
 

@@ -74,7 +74,7 @@ def draw_all(findings: Findings) -> dict[str, Picture]:
     """Every figure that this run has something to show in, by file name."""
     pictures = {}
     with style.context(["default", _STYLE]):
-        for name, draw in _plan(findings):
+        for name, draw in _drawings(findings):
             figure = Figure(figsize=(4.5, 3.9), layout="constrained")
             draw(figure)
             png, svg = io.BytesIO(), io.BytesIO()
@@ -85,7 +85,7 @@ def draw_all(findings: Findings) -> dict[str, Picture]:
     return pictures
 
 
-def _plan(findings: Findings) -> Iterator[tuple[str, Callable[[Figure], None]]]:
+def _drawings(findings: Findings) -> Iterator[tuple[str, Callable[[Figure], None]]]:
     if any(0 < choice.k < math.inf for choice in findings.ranked()):
         for measure in _MEASURES:
             name = f"{measure.replace('_', '-')}-against-k"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,8 +10,7 @@ from typing import Any
 from fl_naf.accounting import Guarantee, naf_from_event
 from fl_naf.errors import InputError
 from fl_naf.files import read_json
-from fl_naf.report.ranking import Choice, choices
-from fl_naf.report.rows import Row, dp_row, with_break_even
+from fl_naf.report.rows import Row, with_break_even, with_plan
 from fl_naf.runs import Run
 
 RESULTS_FORMAT = 1
@@ -24,6 +24,7 @@ _ORDER = (
     "cp-kappa-smooth",
     "dp-fedavg",
 )
+_UNRANKED = ("unprotected", "safe")  # They are there for comparison, not as ways to reach a k.
 _ITSELF = "itself, as it saw no training unit; public units are not protected"
 _FINE_TUNED = "; it saw the pretraining data, so k covers the fine-tuning data only"
 _PARTS = {"decoders", "test", "shards", "train_k", "baselines", "generated"}
@@ -33,7 +34,7 @@ _MEASURED_K = ("k_max", "k_max_p99", "k_max_worst", "k_kl")
 
 def read_results(run: Run) -> dict[str, Any]:
     """The run's `results.json`, if it covers the run's models."""
-    path = run.path / "results.json"
+    path = run.paths.results
     remedy = f"`fl-naf report {run.path}` evaluates the run"
     if not path.is_file():
         raise InputError(f"{path} is missing. {remedy}.")
@@ -44,6 +45,21 @@ def read_results(run: Run) -> dict[str, Any]:
     if covered != {model.name for model in run.models} or not results.keys() >= _PARTS:
         raise InputError(f"{path} is not about this run's models. Delete it: {remedy} afresh.")
     return results
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method, and the max-divergence k that it comes to over some length of text."""
+
+    row: Row
+    k: float
+    loss: float
+    sampled_accuracy: float
+
+    @property
+    def proved(self) -> bool:
+        """Whether `k` is a bound, and not a measured mean times the length."""
+        return self.row.scope == "unlimited"
 
 
 @dataclass(frozen=True)
@@ -87,8 +103,20 @@ class Findings:
         return {m.name: curve for m in self.run.models if (curve := self.run.curve(m.name))}
 
     def ranked(self, tokens: float | None = None) -> list[Choice]:
-        """Every method with its k over `tokens` (by default the question's), best first."""
-        return choices(self.rows, self.tokens if tokens is None else tokens)
+        """Every method, best first: by loss, then by sampled accuracy.
+
+        Its k is over `tokens`, by default the question's. A token costs its mean along generated
+        text where that was measured, else on test prompts.
+        """
+        found = []
+        for row in self.rows:
+            if row.method in _UNRANKED or row.loss is None:
+                continue
+            k = next((k for k in (row.k_max_per_token, row.k_max) if k is not None), math.inf)
+            if row.scope != "unlimited" and k > 0:
+                k *= self.tokens if tokens is None else tokens
+            found.append(Choice(row, k, row.loss, row.sampled_accuracy or 0.0))
+        return sorted(found, key=lambda choice: (choice.loss, -choice.sampled_accuracy, choice.k))
 
     def loss_gap(self, first: str, second: str) -> tuple[float, float] | None:
         """The interval of `first`'s loss minus `second`'s, if there is one."""
@@ -115,30 +143,21 @@ class Findings:
 
     def combined(self) -> Guarantee | None:
         """The guarantee for publishing all the DP models, if there are several."""
-        from dp_accounting import dp_event
+        from dp_accounting import ComposedDpEvent
 
         plans = [model.plan for model in self.run.models if model.plan]
         if len(plans) < 2:
             return None
-        trainings = [
-            dp_event.SelfComposedDpEvent(
-                dp_event.PoissonSampledDpEvent(
-                    plan.sampling_rate, dp_event.GaussianDpEvent(plan.noise_multiplier)
-                ),
-                plan.rounds,
-            )
-            for plan in plans
-        ]
-        return naf_from_event(dp_event.ComposedDpEvent(trainings), min(p.delta for p in plans))
+        together = ComposedDpEvent([plan.dp_event() for plan in plans])
+        return naf_from_event(together, min(plan.delta for plan in plans))
 
     def _row(self, name: str, method: str, kappa: float | None = None) -> Row:
         scores = self.scores[name]
         fields: dict[str, Any] = {key: float(scores[key]) for key in _UTILITY}
         if interval := scores["accuracy_interval"]:
             fields["accuracy_low"], fields["accuracy_high"] = interval
-        plan = next((model.plan for model in self.run.models if model.name == name), None)
-        if plan is not None:
-            return replace(dp_row(name, plan, seeded=self.run.seeded), **fields)
+        if plan := next((model.plan for model in self.run.models if model.name == name), None):
+            return with_plan(Row(name, method, **fields), plan, seeded=self.run.seeded)
         if method == "public":
             fields |= {"k_max": 0.0, "k_kl": 0.0, "delta": 0.0, "safe_model": _ITSELF}
             fields |= {"scope": "unlimited", "status": "proved"}

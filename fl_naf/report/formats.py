@@ -10,7 +10,6 @@ import json
 import math
 import re
 import textwrap
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields, replace
 from numbers import Integral, Real
@@ -18,10 +17,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from pylatexenc.latexencode import unicode_to_latex
 from rich.cells import cell_len
 
 from fl_naf.errors import InputError
 from fl_naf.files import read_json, write_atomically
+from fl_naf.paths import RunPaths
 from fl_naf.report.layout import Table, arrange
 from fl_naf.report.rows import Row
 
@@ -30,22 +31,7 @@ SUFFIXES = {"text": "txt", "markdown": "md", "csv": "csv", "latex": "tex", "json
 _WIDTH = 100
 _FIELDS = [field.name for field in fields(Row)]
 _DIVERGENCES = [name for name in _FIELDS if name.startswith(("k_", "train_k_"))]
-_TEXTS = ("name", "method", "accountant", "safe_model", "scope", "status")
-_LATEX = {
-    **{char: "\\" + char for char in "&%$#_{}"},
-    **{char: "{" + char + "}" for char in "[]*"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "ε": r"$\varepsilon$",
-    "δ": r"$\delta$",
-    "Δ": r"$\Delta$",
-    "κ": r"$\kappa$",
-    "é": r"\'e",
-}
+_TEXTS = ("name", "method", "accountant", "safe_model", "scope", "status", "mechanism")
 
 
 def check_format(format: str) -> None:
@@ -67,14 +53,14 @@ def render(rows: Iterable[Row], format: str = "text", *, bits: bool = False) -> 
         return json.dumps(document, indent=1, allow_nan=False) + "\n"
     if format == "csv":
         return _csv(rows, k_in)
-    write = {"text": _text, "markdown": _markdown, "latex": _latex}[format]
+    write = {"text": as_text, "markdown": _markdown, "latex": _latex}[format]
     return "\n".join("\n".join(write(table)) + "\n" for table in arrange(rows, k_in))
 
 
 def write_tables(rows: Sequence[Row], folder: str | PathLike[str]) -> None:
     """Write `table.json`, `table.csv`, `table.md` and `table.tex` in `folder`."""
     for format in ("json", "csv", "markdown", "latex"):
-        write_atomically(Path(folder) / f"table.{SUFFIXES[format]}", render(rows, format))
+        write_atomically(RunPaths(Path(folder)).table(SUFFIXES[format]), render(rows, format))
 
 
 def read_rows(path: str | PathLike[str]) -> list[Row]:
@@ -152,16 +138,13 @@ def _aligned(lines: list[list[str]]) -> list[list[str]]:
     return [[pad(index, cell) for index, cell in enumerate(line)] for line in lines]
 
 
-def _text(table: Table) -> list[str]:
+def as_text(table: Table) -> list[str]:
+    """The lines of `table` for a terminal. One with no header is its notes alone."""
     header, *body = _aligned([list(map(printable, line)) for line in (table.header, *table.body)])
     rule = ["-" * cell_len(cell) for cell in header]
-    notes = [
-        line
-        for note in table.notes
-        for line in textwrap.wrap(printable(note), _WIDTH, subsequent_indent="    ")
-    ]
-    lines = ["  ".join(line) for line in (header, rule, *body)]
-    return [table.title, "", *lines, *([""] if notes else []), *notes]
+    grid = "\n".join("  ".join(line) for line in (header, rule, *body) if line)
+    notes = [textwrap.fill(printable(n), _WIDTH, subsequent_indent="    ") for n in table.notes]
+    return "\n\n".join(filter(None, (table.title, grid, "\n".join(notes)))).split("\n")
 
 
 def _markdown(table: Table) -> list[str]:
@@ -176,14 +159,11 @@ def _markdown(table: Table) -> list[str]:
 
 
 def _latex(table: Table) -> list[str]:
-    def character(char: str) -> str:
-        # pdflatex stops at a character that it has no glyph for.
-        plain = unicodedata.normalize("NFKD", char).encode("ascii", "ignore").decode()
-        return _LATEX.get(char) or "".join(_LATEX.get(part, part) for part in plain or "?")
-
     def escape(text: str) -> str:
-        escaped = "".join(map(character, printable(text)))
-        return re.sub(r"\b([e2])\\textasciicircum\{\}k\b", r"$\1^k$", escaped)
+        escaped = unicode_to_latex(
+            printable(text), unknown_char_policy="replace", unknown_char_warning=False
+        )
+        return re.sub(r"\b([e2])\{\\textasciicircum\}k\b", r"$\1^k$", escaped)
 
     def cell(text: str) -> str:
         if power := re.fullmatch(r"([\d.]+)e(-?\d+)", text):
@@ -191,12 +171,13 @@ def _latex(table: Table) -> list[str]:
         return {"inf": r"$\infty$", "-": "--"}.get(text) or escape(text)
 
     def line(cells: list[str]) -> str:
-        return "    " + " & ".join([escape(cells[0]), *map(cell, cells[1:])]) + r" \\"
+        # Without its braces, a name that begins with [ would be an argument of the line break.
+        return "    " + " & ".join([f"{{{escape(cells[0])}}}", *map(cell, cells[1:])]) + r" \\"
 
     wide = len("  ".join(_aligned([table.header, *table.body])[0])) > 85
     size, gap = ("scriptsize", 2.5) if wide else ("footnotesize", 4)
     return [
-        r"% Needs \usepackage{booktabs}.",
+        r"% Needs \usepackage{booktabs}, and fontenc for any letters that its default lacks.",
         r"\begin{table}[htbp]",
         rf"  \centering\{size}\setlength{{\tabcolsep}}{{{gap}pt}}",
         rf"  \caption{{{escape(table.title)}}}\smallskip",

@@ -210,12 +210,9 @@ def _interval(row: Row) -> str:
 def _setting(row: Row) -> str | None:
     holders = "one unit" if row.group in (None, 1) else f"{row.group:,} units"
     work = f"ε and k are for a work held by {holders}."
-    if row.population is None or row.cohort is None or row.rounds is None:
+    if row.method != "dp-fedavg":
         return f"Trained elsewhere, and taken at its word. {work}"
-    return (
-        f"Poisson sampling of {row.cohort:,.10g} in {row.population:,} units, {row.rounds:,} "
-        f"round{'s' * (row.rounds != 1)}; z is the noise multiplier. {work}"
-    )
+    return f"{row.mechanism or 'Trained by DP-FedAvg'}; z is the noise multiplier. {work}"
 
 
 def _meaning(row: Row) -> str | None:

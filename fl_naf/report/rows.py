@@ -43,6 +43,8 @@ class Row:
         On request: the arguments and results of the methods of `Guarantee`.
     prv_low, prv_high
         On request: the interval in which Opacus's PRV accountant puts `unit_epsilon`.
+    mechanism
+        How a DP row's units are sampled and noised, in its plan's own words.
     """
 
     name: str
@@ -85,36 +87,32 @@ class Row:
     checkpoint_bound: float | None = None
     prv_low: float | None = None
     prv_high: float | None = None
+    mechanism: str | None = None
 
 
-def dp_row(name: str, plan: PrivacyPlan, *, group: int = 1, seeded: bool = False) -> Row:
-    """The proved fields of a model trained by `plan`. Add utility with `dataclasses.replace`."""
+def with_plan(row: Row, plan: PrivacyPlan, *, group: int = 1, seeded: bool = False) -> Row:
+    """`row` with the proved fields of a model trained by `plan`."""
     return replace(
-        guarantee_row(name, plan.guarantee(group)),
-        method="dp-fedavg",
+        with_guarantee(row, plan.guarantee(group)),
         unit_epsilon=plan.guarantee().epsilon,
         noise_multiplier=plan.noise_multiplier,
         population=plan.population,
         cohort=plan.cohort,
         rounds=plan.rounds,
+        mechanism=plan.describe(),
         status="proved-if-seed-secret" if seeded else "proved",
     )
 
 
-def guarantee_row(name: str, guarantee: Guarantee) -> Row:
-    """The row of a model trained elsewhere."""
-    return Row(
-        name,
-        "dp-elsewhere",
-        epsilon=guarantee.epsilon,
-        delta=guarantee.delta,
-        accountant=guarantee.accountant,
-        group=guarantee.group,
-        k_max=guarantee.k_max,
-        k_kl=guarantee.k_kl,
-        safe_model=LEAVE_OUT,
+def with_guarantee(row: Row, guarantee: Guarantee) -> Row:
+    """`row` with the fields of `guarantee`."""
+    names = ("epsilon", "delta", "accountant", "group", "k_max", "k_kl")
+    return replace(
+        row,
+        **{name: getattr(guarantee, name) for name in names},
+        safe_model=row.safe_model or LEAVE_OUT,
         scope="unlimited",
-        status="proved",
+        status=row.status or "proved",
     )
 
 

@@ -53,10 +53,10 @@ def write_report(run: Run, *, tokens: int = 1000, k_max: float | None = None) ->
     page = render_page(findings, pictures)
     for name in NAMES:
         for kind in ("png", "svg"):
-            path = run.path / "figures" / f"{name}.{kind}"
+            path = run.paths.figures / f"{name}.{kind}"
             if name in pictures:
                 write_atomically(path, getattr(pictures[name], kind))
             else:
                 path.unlink(missing_ok=True)
-    write_atomically(run.path / "report.html", page)
+    write_atomically(run.paths.report, page)
     return findings.rows

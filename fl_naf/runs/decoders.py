@@ -124,17 +124,17 @@ class Models:
         As the one model in `against`, a limit K on the distance from it gives (K + ε, e^K δ), and
         `method.k_max` is then the total K + ε.
         """
-        dp_model = self._dp_reference(against or ())
+        dp = self._dp_reference(against or ())
         alone = method.name == "plain" and not (method.limit or method.mix or method.original_safe)
-        if dp_model and not (alone and model == dp_model.name):
-            method = _within_total(method, dp_model, max_tokens)
+        if dp and not (alone and model == dp.name):
+            method = _within_total(method, dp, max_tokens)
         elif alone and model in self._trained and self._trained[model].plan:
-            dp_model = self._trained[model]
+            dp = self._trained[model]
         decoder = self.decoder(method, model=model, against=against, partner=partner)
         [generation] = decoder.generate([self.family.encode(prompt)], max_tokens, seed=seed)
-        if dp_model is None or dp_model.plan is None:
+        if dp is None or dp.plan is None:
             return generation
-        guarantee, near = dp_model.plan.guarantee(), method.proved_k_max(max_tokens)
+        guarantee, near = dp.plan.guarantee(), method.proved_k_max(max_tokens)
         return replace(
             generation,
             k_max=guarantee.k_max + (near or 0),
@@ -142,7 +142,7 @@ class Models:
             delta=guarantee.delta * math.exp(near or 0),
             scope="unlimited" if near is None else "sequence",
             status="proved-if-seed-secret" if self.run and self.run.seeded else "proved",
-            safe_model=f"the training of {dp_model.name} without the work's unit, averaged over "
+            safe_model=f"the training of {dp.name} without the work's unit, averaged over "
             "its randomness and decoded alike",
             k_ceiling=None,
             acceptance=None,
@@ -175,26 +175,26 @@ class Models:
         return unsafe[0] if unsafe else None
 
 
-def _within_total(method: Method, dp_model: TrainedModel, max_tokens: int) -> Method:
+def _within_total(method: Method, dp: TrainedModel, max_tokens: int) -> Method:
     """`method` with the part of its limit that is left once the DP model's own k is paid."""
-    assert dp_model.plan is not None
-    guarantee = dp_model.plan.guarantee()
+    assert dp.plan is not None
+    guarantee = dp.plan.guarantee()
     if method.k_max is not None:
         if method.k_max < guarantee.k_max:
             raise InputError(
-                f"{dp_model.name} is itself {guarantee.k_max:.4g} from a safe model, so k_max must "
+                f"{dp.name} is itself {guarantee.k_max:.4g} from a safe model, so k_max must "
                 f"be at least that, not {method.k_max:g}."
             )
         method = replace(method, k_max=method.k_max - guarantee.k_max)
     near = method.proved_k_max(max_tokens)
     if near is None:
         raise InputError(
-            f"{dp_model.name} saw every work, so only a limit on the max divergence from it gives a "
+            f"{dp.name} saw every work, so only a limit on the max divergence from it gives a "
             "guarantee. Set k_max."
         )
     if near >= -math.log(guarantee.delta):
         raise InputError(
-            f"Straying {near:.4g} from {dp_model.name} multiplies its δ to 1 or more, which promises "
+            f"Straying {near:.4g} from {dp.name} multiplies its δ to 1 or more, which promises "
             f"nothing. Keep k_max below {guarantee.k_max - math.log(guarantee.delta):.4g}."
         )
     return method

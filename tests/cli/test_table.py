@@ -2,19 +2,27 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
+from dp_accounting import GaussianDpEvent
 
 from fl_naf import progress
-from fl_naf.accounting import PrivacyPlan
+from fl_naf.accounting import PrivacyPlan, naf_from_event
+from fl_naf.accounting import plan as plans
 from fl_naf.cli.main import main
+from fl_naf.report import write_report
+from fl_naf.report.findings import Findings
 from fl_naf.report.formats import write_tables
-from fl_naf.report.rows import Row, dp_row
+from fl_naf.report.rows import Row, with_plan
+from fl_naf.runs.folder import Run, TrainedModel
 
+STORED_RUN = Path(__file__).parents[1] / "released" / "format-1" / "run"
 SETTING = "--population 10000 --cohort 100 --rounds 1000 --delta 1e-5"
 
 
@@ -48,7 +56,9 @@ def run_folder(tmp_path):
     plan = PrivacyPlan(
         population=10_000, cohort=100, rounds=1000, noise_multiplier=1, clip_norm=1, delta=1e-5
     )
-    trained = replace(dp_row("$no^{maths$", plan, seeded=True), loss=5.0)
+    model = TrainedModel("$no^{maths$", "dp-fedavg", 100, 1000, plan=plan)
+    Run(tmp_path, {}, True, {"splits": {"public": 12}}, (model,)).save()
+    trained = with_plan(Row(model.name, model.method, loss=5.0), plan, seeded=True)
     write_tables([Row("cp", "cp-delta-max", k_max_per_token=0.1, loss=4.0), trained], tmp_path)
     return tmp_path
 
@@ -97,6 +107,60 @@ def test_a_runs_dp_rows_can_be_regrouped(rows, run_folder):
     _, trained = rows("--group 2 --run", run_folder)
     assert trained["k_max"] == pytest.approx(3.9792, rel=1e-3)
     assert (trained["status"], trained["break_even_tokens"]) == ("proved-if-seed-secret", None)
+
+
+@pytest.mark.filterwarnings("ignore:.*no run.json")
+def test_a_table_without_its_plans_gives_what_follows_from_epsilon_alone(table, rows, run_folder):
+    stored = rows("--run", run_folder)[1]
+    (run_folder / "run.json").unlink()
+    with pytest.warns(UserWarning, match="no run.json"):
+        alone = rows("--run", run_folder)[1]
+    assert (alone["k_max"], alone["k_kl"]) == (stored["k_max"], stored["k_kl"])
+    _, pair = rows("--group 2 --run", run_folder)
+    epsilon = stored["epsilon"]
+    assert (pair["k_max"], pair["k_kl"]) == (2 * epsilon, None)
+    assert pair["delta"] == pytest.approx(1e-5 * (1 + math.exp(epsilon)))
+    status, _, err = table("--check --run", run_folder)
+    assert (status, "unchecked" in err) == (1, True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneRelease(PrivacyPlan):
+    """Another mechanism: the whole training is one Gaussian release, with no sampling."""
+
+    kind = "one-release"
+
+    def describe(self):
+        return "One release in all"
+
+    def dp_event(self):
+        return GaussianDpEvent(self.noise_multiplier)
+
+    def guarantee(self, group=1, rounds=None):
+        return naf_from_event(self.dp_event(), self.delta, group=group)
+
+
+def test_a_plan_of_another_kind_is_reported_by_its_own_guarantee(rows, tmp_path, monkeypatch):
+    monkeypatch.setitem(plans._KINDS, OneRelease.kind, OneRelease)
+    run = Run.open(shutil.copytree(STORED_RUN, tmp_path / "run"))
+    plan = OneRelease(
+        population=1000, cohort=10, rounds=50, noise_multiplier=2, clip_norm=1, delta=1e-5
+    )
+    models = [replace(m, plan=plan) if m.method != "safe" else m for m in run.models]
+    replace(run, models=tuple(models)).save()
+    run = Run.open(run.path)
+    [name, *_] = run.names("dp-fedavg")
+
+    # A Gaussian release of deviation 2 has KL 1/8; for two units it is one of deviation 1.
+    [row] = [row for row in rows("--group 2 --check --run", run.path) if row["name"] == name]
+    assert (row["k_kl"], row["epsilon"]) == pytest.approx((0.5, 4.37718), rel=1e-4)
+    assert row["prv_low"] < row["unit_epsilon"] == pytest.approx(1.99309, rel=1e-4)
+    assert {row.name: row.k_kl for row in write_report(run)}[name] == pytest.approx(1 / 8)
+    together = Findings(run, {}, 1, 1).combined()
+    assert together.k_kl == pytest.approx(sum(bool(m.plan) for m in run.models) / 8)
+    assert "One release in all" in run.paths.table("md").read_text()
+    for file in (run.paths.table("md"), run.paths.report):
+        assert "Poisson" not in file.read_text()
 
 
 def test_the_plot_shows_break_even_and_keeps_names_as_text(table, run_folder):

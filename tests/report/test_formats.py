@@ -30,6 +30,7 @@ DP = Row(
     delta=1e-6,
     noise_multiplier=0.60266,
     accountant="pld",
+    mechanism="Poisson sampling of 100 in 3,000 units, 50 rounds",
     **{"group": 1, "population": 3000, "cohort": 100, "rounds": 50, **UTILITY},
     k_max=7.99991,
     k_kl=0.24401,
@@ -104,9 +105,9 @@ def test_text_fits_a_terminal_and_says_what_each_k_means():
 
 
 def test_rows_with_different_settings_are_told_apart():
-    text = render([DP, replace(DP, name="long", rounds=99)])
+    text = render([DP, replace(DP, name="long", mechanism="Banded noise")])
     assert "dp-eps8: Poisson sampling of 100 in 3,000 units, 50 rounds" in text
-    assert "long: Poisson sampling of 100 in 3,000 units, 99 rounds" in text
+    assert "long: Banded noise" in text
 
 
 def test_break_even_compares_like_divergences_and_only_for_one_unit():

@@ -21,6 +21,7 @@ _SEVERAL = " Several may be given, with commas between."
 
 
 def kl(
+    context: typer.Context,
     run: Annotated[
         Path | None, typer.Argument(help="A run folder. Not needed if every model is hf:NAME.")
     ] = None,
@@ -72,22 +73,8 @@ def kl(
     from fl_naf.runs.decoders import Models
 
     models = Models(Run.open(run) if run else None, device)
-    base, model = shared.read_method(
-        models,
-        method,
-        model,
-        against,
-        k_max=k_max,
-        k_token=k_token,
-        excess=excess,
-        k_kl=k_kl,
-        pace=pace,
-        kappa=kappa,
-        original_safe=original_safe,
-        top_p=top_p,
-        greedy=greedy,
-        shards_per_work=shards_per_work,
-    )
+    unswept = {name: value for name, value in context.params.items() if name not in swept}
+    base, model = shared.read_method(models, unswept)
     grid: list[dict[str, Any]] = [
         dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())
     ]

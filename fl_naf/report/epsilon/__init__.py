@@ -1,0 +1,1 @@
+"""What `fl-naf table` prints, draws and checks."""
