@@ -26,7 +26,8 @@ from fl_naf.clients.local import (
 )
 from fl_naf.clients.trainers.autograd import AutogradTrainer
 from fl_naf.clients.trainers.base import Clipper, Trainer
-from fl_naf.clients.trainers.lstm import LstmTrainer, is_plain_lstm
+from fl_naf.clients.trainers.lstm import is_plain_lstm
+from fl_naf.clients.trainers.packed import PackedTrainer
 from fl_naf.errors import InputError, check_count, check_number
 from fl_naf.training.preconditioner import Preconditioner
 from fl_naf.training.weights import is_trained
@@ -50,15 +51,18 @@ def make_client_app(
     """A ClientApp that trains a PyTorch model with local SGD, one unit at a time.
 
     Sent a list of units, it acts as a host: it trains and clips each apart and returns their sum,
-    to which a unit that raises or diverges adds zero. Otherwise it trains the unit named by
-    `unit`, or else `partition-id`, in its node config, and returns the trained model.
+    to which a unit that raises or diverges adds zero. If memory runs out, the whole message fails.
+    Otherwise it trains the unit named by `unit`, or else `partition-id`, in its node config, and
+    returns the trained model.
 
     An update depends only on the unit's data and the message. The model is reset and the global
     generators of `torch`, `numpy` and `random` are seeded for each unit, before it is loaded.
     State kept elsewhere, in a global or inside a helper object of the model's, is beyond its reach.
 
     The message's config sets "lr" (0.5), "batch-size" (16), "local-epochs" (1) and "max-examples"
-    (256; a unit's first ones are used).
+    (256; a unit's first ones are used). "dropout" (0) is the share that is zeroed of the output of
+    embeddings and recurrent layers. With "token-power" p (0), a unit's update is multiplied by
+    (t/100)^p before it is clipped, where t counts its targets.
 
     Parameters
     ----------
@@ -149,7 +153,7 @@ def _build(arguments: _Arguments) -> tuple[Trainer, dict[str, tuple[tuple[int, .
 
         return PerExampleTrainer(model, arguments.loss_fn, arguments.device), layout
     if arguments.device.type == "cpu" and arguments.loss_fn is None and is_plain_lstm(model):
-        return LstmTrainer(model), layout
+        return PackedTrainer(model), layout
     return AutogradTrainer(model, arguments.loss_fn, arguments.device), layout
 
 

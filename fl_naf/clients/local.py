@@ -1,7 +1,7 @@
 """What local training is, whichever trainer runs it: settings, examples and batches."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ from fl_naf.errors import InputError, check_count, check_number
 
 LossFn = Callable[[Any, torch.Tensor], torch.Tensor]
 
+_USUAL_TOKENS = 100  # A unit of so many has weight 1. A constant, so it owes nothing to any unit.
+
 
 @dataclass(frozen=True)
 class LocalSGD:
@@ -22,6 +24,8 @@ class LocalSGD:
     batch_size: int = 16
     epochs: int = 1
     max_examples: int = 256
+    dropout: float = 0.0
+    token_power: float = 0.0
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> "LocalSGD":
@@ -31,7 +35,26 @@ class LocalSGD:
             check_count("batch-size", config.get("batch-size", cls.batch_size)),
             check_count("local-epochs", config.get("local-epochs", cls.epochs)),
             check_count("max-examples", config.get("max-examples", cls.max_examples)),
+            check_number("dropout", config.get("dropout", 0.0), at_least=0, below=1),
+            check_number("token-power", config.get("token-power", 0.0), at_least=0, at_most=1),
         )
+
+    @property
+    def single_step(self) -> bool:
+        """Whether every unit's update is one gradient, at the model that it was sent."""
+        return self.epochs == 1 and self.batch_size >= self.max_examples
+
+    def weight(self, tokens: int) -> float:
+        """What the update of a unit with so many targets is multiplied by, before clipping."""
+        return float((tokens / _USUAL_TOKENS) ** self.token_power)
+
+    def mask(self, seed: int, step: int, layer: int, shape: Sequence[int]) -> np.ndarray:
+        """Dropout's factors for a `layer`'s output [position, example, ...] in one unit's step.
+
+        Positions come first, so cutting off padding changes no factor.
+        """
+        draws = np.random.default_rng([seed, step, layer]).random(tuple(shape), np.float32)
+        return (draws >= self.dropout) * np.float32(1 / (1 - self.dropout))
 
     def batches(self, count: int, seed: int) -> list[np.ndarray]:
         """The example numbers of each step. An epoch that fits one batch is not shuffled."""
@@ -69,6 +92,12 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    def tokens(self, pad: int = 0) -> int:
+        """How many targets there are: tokens to predict, or else examples."""
+        if self.targets is not None:
+            return len(self)
+        return int(np.count_nonzero(self.inputs.numpy()[:, 1:] != pad))
 
 
 def _first(values: Any, limit: int) -> torch.Tensor:

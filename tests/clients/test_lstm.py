@@ -115,7 +115,7 @@ def test_nothing_is_read_from_an_earlier_unit(library):
         examples = Examples(torch.tensor(sentences(count, count, 4004, longest)))
         fresh, used = (begun(model, KEYS, sgd, library()) for _ in range(2))
         used.train(Examples(torch.tensor(sentences(7, 17, 4004, 21))), 0)
-        for name, buffer in used._buffers.items():
+        for name, buffer in used._scratch.buffers.items():
             if name not in ("start", "fixed", "sum", "embedding sum"):
                 buffer.fill(np.nan)
         assert fresh.train(examples, 1) == used.train(examples, 1)

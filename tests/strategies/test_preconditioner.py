@@ -26,6 +26,13 @@ def test_a_round_matches_a_hand_computation():
     assert model["w"] == pytest.approx([10 + 2.5 / 2, 20 + 2.7 / 2], abs=1e-5)
 
 
+def test_a_round_with_row_scales_matches_a_hand_computation():
+    # uR is (2, 1) over (0, 3), and LuR (0, 0) over (0, 6), clipped to (0, 1). Then L and Rᵀ.
+    app, matrices = adding(lambda _: np.eye(2)), {"w": R, "w:rows": [0, 2]}
+    model = trained(app, 1, record(w=np.zeros((2, 2))), plan(1), preconditioner=matrices)
+    assert model["w"] == pytest.approx(np.array([[0, 0], [2, 6]]), abs=1e-5)
+
+
 def test_in_the_clipped_coordinates_the_noise_is_white_and_of_the_stated_deviation():
     dp, initial = plan(4, noise=2.0, clip_norm=0.5), record(w=np.zeros((100_000, 2)))
     model = trained(adding(lambda _: 0.0), 4, initial, dp, preconditioner={"w": R}, seed=0)
@@ -59,15 +66,24 @@ def rows_of(unit):
     return np.random.default_rng(int(unit)).integers(1, 12, ([1, 1, 1, 20, 0][int(unit)], 6))
 
 
-@pytest.mark.parametrize(("model_fn", "per_example"), [(lstm, False), (tied, False), (tied, True)])
-def test_a_host_gives_what_the_server_gives_for_one_unit_nodes(model_fn, per_example):
+@pytest.mark.parametrize(
+    ("model_fn", "per_example", "config"),
+    [
+        (lstm, False, {}),
+        (lstm, False, {"batch-size": 256, "dropout": 0.2, "token-power": 0.5}),
+        (tied, False, {}),
+        (tied, True, {}),
+    ],
+)
+def test_a_host_gives_what_the_server_gives_for_one_unit_nodes(model_fn, per_example, config):
     state, generator = model_fn().state_dict(), np.random.default_rng(0)
     matrices = {key: generator.normal(size=array.shape[-1:] * 2) for key, array in state.items()}
     del matrices[list(state)[-2]]
+    matrices |= {f"{key}:rows": generator.uniform(size=len(array)) for key, array in state.items()}
     app, dp = make_client_app(model_fn, rows_of, per_example=per_example), plan(5, clip_norm=0.6)
 
     def run(**options):
-        return trained(app, 5, ArrayRecord(state), dp, seed=0, **options)
+        return trained(app, 5, ArrayRecord(state), dp, seed=0, train_config=config, **options)
 
     on_server, plain = run(preconditioner=matrices), run()
     on_hosts = run(preconditioner=matrices, roster=Roster.pooled(list("01234")))
@@ -96,6 +112,8 @@ def test_a_run_resumes_only_with_the_same_matrices(tmp_path):
         ({"w": np.eye(3)}, "square matrix"),
         ({"w": [1.0, 2.0]}, "square matrix"),
         ({"scalar": 2.0}, "square matrix"),
+        ({"w:rows": R}, "vector as long as the first axis"),
+        ({"scalar:rows": 2.0}, "vector as long as the first axis"),
         ({"w": R * 1j}, "real"),
         ({"w": R * np.nan}, "NaN"),
     ],

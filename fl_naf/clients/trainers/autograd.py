@@ -1,6 +1,8 @@
 """Local training of any `nn.Module`, with autograd."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,11 @@ class AutogradTrainer(Trainer):
     def __init__(self, model: nn.Module, loss_fn: LossFn | None, device: torch.device) -> None:
         self.model, self.device = model.to(device).train(), device
         self._loss_fn = loss_fn
-        self._pad = int(getattr(model, "pad", 0))
+        self.pad = int(getattr(model, "pad", 0))
         self.live = model.state_dict(keep_vars=True)
         self._learnable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._snapshot = Snapshot(model)
+        self._dropped = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.RNNBase)]
 
     def begin(
         self,
@@ -43,6 +46,11 @@ class AutogradTrainer(Trainer):
         self._parameters = [parameter for parameter in self._learnable if parameter.requires_grad]
         if not self._parameters:
             raise InputError("Every parameter of the model is frozen. Leave one to train.")
+        if sgd.dropout and not self._dropped:
+            raise InputError(
+                "dropout acts on the output of embeddings and recurrent layers, and the model has "
+                "neither. Set it to 0, and put nn.Dropout in the model."
+            )
 
         self.sgd = sgd
         self._start = {
@@ -77,17 +85,17 @@ class AutogradTrainer(Trainer):
         if self._loss_fn is not None:
             return self._loss_fn(logits, targets)
         summed = functional.cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), ignore_index=self._pad, reduction="sum"
+            logits.flatten(0, 1), targets.flatten(), ignore_index=self.pad, reduction="sum"
         )
-        return summed / (targets != self._pad).sum().clamp(min=1)
+        return summed / (targets != self.pad).sum().clamp(min=1)
 
     def train(self, examples: Examples, seed: int) -> float:
         self.reset()
-        for numbers in self.sgd.batches(len(examples), seed):
+        for step, numbers in enumerate(self.sgd.batches(len(examples), seed)):
             batch = self._batch(examples, torch.from_numpy(numbers))
             if batch is None:
                 continue
-            with torch.enable_grad():
+            with torch.enable_grad(), self._dropout(seed, step):
                 loss = self.loss(self.model, batch)
                 gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
             with torch.no_grad():
@@ -97,17 +105,37 @@ class AutogradTrainer(Trainer):
         trained = self.model.state_dict()
         for key, update in self._update.items():
             torch.sub(trained[key].to(update.dtype), self._start[key], out=update)
+            if self.sgd.token_power:
+                update.mul_(self.sgd.weight(examples.tokens(self.pad)))
         self.preconditioner.before_clipping(self._update)
         if self.device.type == "cpu":
             return joint_norm(update.numpy() for update in self._update.values())
         norms = [torch.linalg.vector_norm(u, dtype=torch.float64) for u in self._update.values()]
         return float(torch.linalg.vector_norm(torch.stack(norms)))
 
+    @contextmanager
+    def _dropout(self, seed: int, step: int) -> Iterator[None]:
+        """Within the block, mask the output of every embedding and recurrent layer."""
+
+        def masked(layer: int, module: nn.Module, _: object, output: Any) -> Any:
+            if isinstance(output, nn.utils.rnn.PackedSequence):
+                return output._replace(data=masked(layer, module, _, output.data))
+            if isinstance(output, tuple):
+                return masked(layer, module, _, output[0]), *output[1:]
+            axis = int(output.ndim > 2 and getattr(module, "batch_first", True))  # Of positions.
+            mask = self.sgd.mask(seed, step, layer, output.transpose(0, axis).shape)
+            return output * output.new_tensor(mask).transpose(0, axis)
+
+        with ExitStack() as hooks:
+            for layer, module in enumerate(self._dropped if self.sgd.dropout else ()):
+                hooks.enter_context(module.register_forward_hook(partial(masked, layer)))
+            yield
+
     def _batch(self, examples: Examples, numbers: torch.Tensor) -> Examples | None:
         inputs = examples.inputs[numbers]
         if examples.targets is not None:
             return Examples(inputs.to(self.device), examples.targets[numbers].to(self.device))
-        scored = (inputs[:, 1:] != self._pad).any(0).nonzero()
+        scored = (inputs[:, 1:] != self.pad).any(0).nonzero()
         return Examples(inputs[:, : int(scored[-1]) + 2].to(self.device)) if len(scored) else None
 
     def add(self, factor: float) -> None:

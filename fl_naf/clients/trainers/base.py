@@ -42,11 +42,19 @@ class Clipper:
 
     def fail(self, unit: str, error: BaseException) -> None:
         """Count a unit that adds zero. Raises if the fault is the host's."""
+        if _is_out_of_memory(error):
+            raise error
         if self.device.type == "cuda":
             # After a failed kernel no later unit can run. This raises then, and the host fails.
             torch.cuda.synchronize(self.device)
         self.failed += 1
         self.reason = self.reason or f"unit {unit!r}: {ascii(error)[:500]}"
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Whether a unit failed for want of memory, which depends on the host and on other units."""
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 class Trainer(ABC):

@@ -64,6 +64,8 @@ class PerExampleTrainer(AutogradTrainer):
 
     def clipped_sum(self, units: Iterable[str], load: Loader, clipper: Clipper) -> Arrays:
         _check(self)
+        if self.sgd.dropout:  # Its masks come from each unit's own seed.
+            return super().clipped_sum(units, load, clipper)
         self._named = {k: p for k, p in self.model.named_parameters() if p.requires_grad}
         size = sum(parameter.numel() for parameter in self._named.values())
         most = min(max(_CHUNK_VALUES // size, 2), _CHUNK_EXAMPLES)
@@ -126,7 +128,8 @@ class PerExampleTrainer(AutogradTrainer):
         rows = rows.to(self.device)
 
         generators = _generator_states()
-        rates = rows.new_full((len(chunk),), -self.sgd.learning_rate)
+        weights = [self.sgd.weight(examples.tokens(self.pad)) for examples in chunk]
+        rates = rows.new_tensor(weights) * -self.sgd.learning_rate
         with torch.no_grad():
             steps = ft_compute_per_sample_gradient(self._layer, [rows], rates)
         state = self.model.state_dict(keep_vars=True)

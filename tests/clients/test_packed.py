@@ -1,0 +1,180 @@
+"""Many units in one pass, with dropout, weights and a preconditioner, against autograd."""
+
+import numpy as np
+import pytest
+import torch
+from client_messages import flat, host
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from fl_naf import InputError
+from fl_naf.clients import make_client_app
+from fl_naf.clients.local import Examples, LocalSGD
+from fl_naf.clients.trainers.autograd import AutogradTrainer
+from fl_naf.clients.trainers.base import Clipper
+from fl_naf.clients.trainers.lstm import LstmTrainer
+from fl_naf.clients.trainers.packed import PackedTrainer
+from fl_naf.models.lstm import Preset, WordLSTM
+from fl_naf.training.preconditioner import Preconditioner
+
+TINY = Preset(words=20, embedding=6, hidden=8)
+KEYS = list(WordLSTM(TINY).state_dict())
+CPU = torch.device("cpu")
+TRAINERS = [PackedTrainer, LstmTrainer, lambda model: AutogradTrainer(model, None, CPU)]
+RARE = 23  # A word that `sentences` never uses.
+
+
+def sentences(seed, count, longest=9):
+    generator = np.random.default_rng(seed)
+    rows = generator.integers(1, RARE, (count, longest))
+    rows[np.arange(longest) >= generator.integers(1, longest + 1, (count, 1))] = 0
+    return rows
+
+
+def two_sided(model, keys):
+    generator, matrices = np.random.default_rng(0), {}
+    for key in keys:
+        first, *others = shape = model.state_dict()[key].shape
+        matrices[key] = generator.normal(size=shape[-1:] * 2)
+        matrices[f"{key}:rows"] = generator.uniform(0.2, 3, [first] + [1] * len(others))
+    return matrices
+
+
+def summed(make, model, units, sgd, matrices, clip_norm, keys=KEYS):
+    """The sum and the clipper, for `units` that map a seed to rows."""
+    trainer, clipper = make(model), Clipper(clip_norm, CPU)
+    arrays = {key: value.numpy().copy() for key, value in model.state_dict().items()}
+    trainer.begin(arrays, keys, sgd, Preconditioner(matrices))
+    total = trainer.clipped_sum(units, lambda u: (Examples(torch.tensor(units[u])), u), clipper)
+    model.load_state_dict({key: torch.tensor(array) for key, array in arrays.items()})
+    return flat(total), clipper
+
+
+def by_hand(model, rows, seed, sgd, matrices, keys):
+    """One unit's single step, from PyTorch's own layers."""
+    rows = torch.tensor(rows)
+    tokens = int(rows[:, 1:].count_nonzero())
+    if not tokens:
+        return 0 * flat({key: model.state_dict()[key].numpy() for key in keys})
+
+    def dropped(layer, x):
+        return x * torch.tensor(sgd.mask(seed, 0, layer, x.transpose(0, 1).shape)).transpose(0, 1)
+
+    states = dropped(1, model.lstm(dropped(0, model.embedding(rows[:, :-1])))[0])
+    logits = model.output(model.projection(states)).mT
+    loss = nn.functional.cross_entropy(logits, rows[:, 1:], ignore_index=0)
+    gradients = torch.autograd.grad(loss, [model.get_parameter(key) for key in keys])
+    update = {}
+    for key, gradient in zip(keys, gradients, strict=True):
+        left = np.diag(matrices[f"{key}:rows"].ravel())
+        update[key] = left @ (gradient.numpy() @ matrices[key])
+    return -sgd.learning_rate * (tokens / 100) ** sgd.token_power * flat(update)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    shapes=st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9)), min_size=1, max_size=4),
+    holes=st.booleans(),
+    keys=st.just(KEYS) | st.lists(st.sampled_from(KEYS), min_size=1, unique=True),
+    dropout=st.sampled_from([0, 0.3]),
+    power=st.sampled_from([0, 0.5, 1]),
+    clip_norm=st.sampled_from([0.3, np.inf]),
+)
+def test_every_trainer_equals_autograd_in_float64(shapes, holes, keys, dropout, power, clip_norm):
+    model, sgd = WordLSTM(TINY).double(), LocalSGD(0.7, 12, 1, 12, dropout, power)
+    units, matrices = {n: sentences(n, *s) for n, s in enumerate(shapes)}, two_sided(model, keys)
+    for rows in units.values() if holes else ():
+        rows[rows % 5 == 0] = 0
+    updates = [by_hand(model, rows, seed, sgd, matrices, keys) for seed, rows in units.items()]
+    norms = np.linalg.norm(updates, axis=1)
+    expected = 1 / np.maximum(1, norms / (clip_norm * (1 - 2.0**-21))) @ updates
+    for make in TRAINERS:
+        total, clipper = summed(make, model, units, sgd, matrices, clip_norm, keys)
+        np.testing.assert_allclose(total, expected, rtol=0, atol=1e-11)
+        assert (clipper.failed, clipper.unclipped) == (0, sum(norms <= clip_norm))
+
+
+def test_several_steps_with_dropout_and_weights_are_the_same_in_every_trainer():
+    model, sgd = WordLSTM(TINY).double(), LocalSGD(0.7, 3, 2, 12, dropout=0.3, token_power=1)
+    units, matrices = {n: sentences(n, 4 * n) for n in range(3)}, two_sided(model, KEYS)
+    *written_out, general = (summed(make, model, units, sgd, matrices, 9)[0] for make in TRAINERS)
+    np.testing.assert_allclose(written_out, [general] * 2, rtol=0, atol=1e-11)
+
+
+def test_many_passes_add_up_to_the_units_one_by_one():
+    model, sgd = WordLSTM(TINY), LocalSGD(0.7, 12, 1, 12, dropout=0.1, token_power=0.5)
+    units = {n: sentences(n, n % 13) for n in range(150)}
+    packed, alone = (summed(make, model, units, sgd, {}, 0.1)[0] for make in TRAINERS[:2])
+    assert np.linalg.norm(packed - alone) < 1e-6 * np.linalg.norm(alone)
+
+
+def test_dropout_zeroes_its_share_and_keeps_the_mean():
+    sgd, shape = LocalSGD(dropout=0.2), (20, 50, 100)
+    mask = sgd.mask(1, 0, 0, shape)
+    assert np.unique(mask).tolist() == [0, 1.25]
+    assert mask.mean() == pytest.approx(1, abs=0.01)
+    for other in ((2, 0, 0), (1, 1, 0), (1, 0, 1)):
+        assert abs(np.corrcoef(mask.ravel(), sgd.mask(*other, shape).ravel())[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("make", TRAINERS)
+@pytest.mark.parametrize(
+    ("rows", "adds"),
+    [
+        (sentences(99, 5), True),
+        (np.full((12, 200), 7), True),  # Long, and every token pulls the same way.
+        (np.tile([1, 2, 0, 0, 3], (12, 1)), True),
+        (np.full((3, 4), RARE), False),  # Its pass overflows.
+        (np.full((3, 4), 24), False),
+        (np.full((3, 4), -1), False),
+    ],
+)
+def test_one_unit_moves_the_sum_by_at_most_the_clip_norm(make, rows, adds):
+    model, sgd = WordLSTM(TINY), LocalSGD(50.0, 12, 1, 12, dropout=0.3, token_power=1)
+    model.embedding.weight.data[RARE] = torch.tensor([3e38, -3e38] * 3)
+    others, matrices = [(n, sentences(n, 1 + n % 12)) for n in range(70)], two_sided(model, KEYS)
+    without, _ = summed(make, model, dict(others), sgd, matrices, 0.5)
+    neighbour = dict([*others[:9], (99, rows), *others[9:]])
+    with_it, clipper = summed(make, model, neighbour, sgd, matrices, 0.5)
+    assert np.linalg.norm(with_it - without) == pytest.approx(0.5 * adds, abs=1e-5)
+    assert clipper.failed == (not adds)
+
+
+def test_the_config_switches_dropout_and_weights_on_for_single_examples_too():
+    def model_fn():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(24, 3), nn.Linear(3, 24))
+
+    def total(config, per_example=False):
+        app = make_client_app(model_fn, lambda _: [[1, 2, 3, 4, 5, 0]], per_example=per_example)
+        return flat(host(app, model_fn(), "ab", config=config)[0])
+
+    assert total({"token-power": 0.5}) == pytest.approx(0.2 * total({}), abs=1e-6)
+    assert total({"dropout": 0.5}) != pytest.approx(total({}), abs=1e-3)
+    for config in ({"token-power": 0.5}, {"dropout": 0.5}):
+        assert total(config, per_example=True) == pytest.approx(total(config), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [({"dropout": 1.0}, "dropout"), ({"token-power": -1}, "power"), ({"dropout": 0.1}, "neither")],
+)
+def test_settings_that_cannot_work_are_refused(config, named):
+    app = make_client_app(lambda: nn.Linear(2, 2), lambda _: (np.ones((1, 2)), [0]))
+    with pytest.raises(InputError, match=named):
+        host(app, nn.Linear(2, 2), "a", config=config)
+
+
+def no_gpu_memory(_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.mark.parametrize("batch_size", [1, 256])
+@pytest.mark.parametrize(
+    "load", [lambda _: np.empty(2**58), lambda _: torch.empty(2**58), no_gpu_memory]
+)
+def test_running_out_of_memory_fails_the_host_and_not_the_unit(load, batch_size):
+    app = make_client_app(lambda: WordLSTM(TINY), load)
+    with pytest.raises((MemoryError, RuntimeError), match=r"allocate|memory"):
+        host(app, WordLSTM(TINY), "a", config={"batch-size": batch_size})
