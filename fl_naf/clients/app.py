@@ -24,10 +24,8 @@ from fl_naf.clients.local import (
     seed_generators,
     usable_device,
 )
-from fl_naf.clients.trainers.autograd import AutogradTrainer
 from fl_naf.clients.trainers.base import Clipper, Trainer
-from fl_naf.clients.trainers.lstm import is_plain_lstm
-from fl_naf.clients.trainers.packed import PackedTrainer
+from fl_naf.clients.trainers.choice import trainer_for
 from fl_naf.errors import InputError, check_count, check_number
 from fl_naf.training.preconditioner import Preconditioner
 from fl_naf.training.weights import is_trained
@@ -148,13 +146,7 @@ def _build(arguments: _Arguments) -> tuple[Trainer, dict[str, tuple[tuple[int, .
     if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
         raise InputError("The model has lazy layers. Run it once in model_fn to fix their sizes.")
     layout = {k: (tuple(v.shape), v.is_floating_point()) for k, v in model.state_dict().items()}
-    if arguments.per_example:
-        from fl_naf.clients.trainers.per_example import PerExampleTrainer  # Opacus imports slowly.
-
-        return PerExampleTrainer(model, arguments.loss_fn, arguments.device), layout
-    if arguments.device.type == "cpu" and arguments.loss_fn is None and is_plain_lstm(model):
-        return PackedTrainer(model), layout
-    return AutogradTrainer(model, arguments.loss_fn, arguments.device), layout
+    return trainer_for(model, arguments.device, arguments.loss_fn, arguments.per_example), layout
 
 
 class _Job:

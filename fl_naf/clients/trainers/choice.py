@@ -1,0 +1,23 @@
+"""Which trainer is quickest for a model."""
+
+import torch
+from torch import nn
+
+from fl_naf.clients.local import LossFn
+from fl_naf.clients.trainers.autograd import AutogradTrainer
+from fl_naf.clients.trainers.base import Trainer
+from fl_naf.clients.trainers.lstm import is_plain_lstm
+from fl_naf.clients.trainers.packed import PackedTrainer
+
+
+def trainer_for(
+    model: nn.Module, device: torch.device, loss_fn: LossFn | None = None, per_example: bool = False
+) -> Trainer:
+    """A trainer for `model`. All of them give the same sums, to float tolerance."""
+    if per_example:
+        from fl_naf.clients.trainers.per_example import PerExampleTrainer  # Opacus imports slowly.
+
+        return PerExampleTrainer(model, loss_fn, device)
+    if device.type == "cpu" and loss_fn is None and is_plain_lstm(model):
+        return PackedTrainer(model)
+    return AutogradTrainer(model, loss_fn, device)
