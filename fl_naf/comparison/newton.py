@@ -1,0 +1,209 @@
+"""A server step that turns one noisy gradient into a Newton step, with public text's curvature.
+
+Sampling buys little privacy in a run of a few epochs, so one round of every unit has far less noise
+than many rounds of some. But one plain gradient step gains little. The missing curvature needs no
+labels, only sentences like the protected ones, and public units have those.
+
+Let g be the protected text's gradient at the model θ, J the Jacobian of the logits there, and p(θ)
+the predicted probabilities. Then g is the mean of Jᵀ(p(θ) - y) over its tokens y, and a model
+θ + Δ that predicted them truly would have
+
+    mean of Jᵀ(p(θ + Δ) - p(θ)) + g = 0.
+
+The step solves this over public sentences, in the preconditioner's coordinates. It adds a ridge
+times Δ to the left side, which shrinks each direction by how much of it is noise, as a Wiener
+filter does. The ridge and the step's length are chosen on held-back public units.
+
+All this reads only the noisy mean and public text, so it is post-processing and leaves ε alone.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fl_naf.accounting import PrivacyPlan
+from fl_naf.clients.local import LocalSGD
+from fl_naf.clients.trainers.base import Arrays
+from fl_naf.comparison.evaluation.tokens import by_hash
+from fl_naf.comparison.whitening import LoadRows, unit_updates
+from fl_naf.models.lstm import WordLSTM
+from fl_naf.progress import task
+from fl_naf.training.clipping import clip_factor, joint_norm
+from fl_naf.training.preconditioner import Preconditioner
+
+_UNITS, _SCALE_UNITS, _HELD_BACK_UNITS = 3000, 200, 250  # At most so many are read.
+_SENTENCES, _STEPS, _MOMENTUM = 128, 24, 0.85  # In a batch, and for each ridge.
+# A Wiener filter's ridge is the noise's variance times the tokens that the model has seen. The
+# search starts at this multiple of it, and halves it while that helps.
+_FIRST_RIDGE, _RIDGES, _ATTEMPTS = 6.0, 6, 3
+_RATE = 0.5  # Over the largest curvature.
+
+
+class NewtonStep:
+    """A `server_step` for `DPFedAvg`. It never raises the loss on the held-back units.
+
+    Parameters
+    ----------
+    model
+        A model of the trained shape, on the device to work on. Its weights are not read.
+    plan, sgd, matrices
+        The run's plan, local training and preconditioner.
+    load
+        From a unit's name to its token rows.
+    warm_units, held_back_units
+        The public units that the warm start did and did not train on. Their text must be of the
+        same kind as the protected text.
+    """
+
+    def __init__(
+        self,
+        model: WordLSTM,
+        plan: PrivacyPlan,
+        sgd: LocalSGD,
+        matrices: Mapping[str, np.ndarray],
+        load: LoadRows,
+        warm_units: Sequence[str],
+        held_back_units: Sequence[str],
+    ) -> None:
+        self._model, self._plan, self._sgd, self._matrices = model, plan, sgd, matrices
+        self._load, self._population = load, len(warm_units)
+        self._units = by_hash(warm_units)[:_UNITS]
+        self._held_back = by_hash(held_back_units)[:_HELD_BACK_UNITS]
+
+    def __call__(self, arrays: Arrays, mean: Arrays) -> Arrays:
+        """The change to each trained array, from the model and the round's noisy mean."""
+        model = copy.deepcopy(self._model)
+        model.load_state_dict({key: torch.tensor(array) for key, array in arrays.items()})
+        rows, held_back = self._rows(self._units), self._rows(self._held_back)
+        if not (len(rows) and len(held_back)):
+            return {key: np.zeros_like(values) for key, values in mean.items()}
+        problem = _Problem(model, list(mean), self._matrices, rows)
+        scale = self._mean_over_gradient(model, list(mean))
+        gradient = problem.flat(mean) / -scale
+        noise = self._plan.update_noise_std(self._plan.clip_norm) / self._plan.cohort / scale
+        seen = int(rows[:, 1:].count_nonzero()) * self._population / len(self._units)
+
+        best = torch.zeros_like(gradient)
+        least = problem.loss(best, held_back)
+
+        def improves(change: Tensor) -> bool:
+            nonlocal best, least
+            if better := (loss := problem.loss(change, held_back)) < least:
+                best, least = change, loss
+            return better
+
+        curvature, ridge = problem.largest_curvature(gradient), _FIRST_RIDGE * noise**2 * seen
+        with task("Solving for the Newton step") as progress:
+            for _ in range(_ATTEMPTS):
+                for change in problem.solutions(gradient, curvature, ridge):
+                    progress.advance()
+                    if not improves(change):
+                        break
+                if improves((best + change) / 2) or best.any():
+                    break
+                # With little noise, the first step can go beyond where the curvature holds.
+                ridge = max(10 * ridge, curvature / 10)
+        # `scale` is only an estimate.
+        for factor in (1.25, 0.8):
+            while best.any() and improves(factor * best):
+                pass
+        return {key: values.cpu().numpy() for key, values in problem.unwhitened(best).items()}
+
+    def _rows(self, units: list[str]) -> Tensor:
+        rows = [row for unit in units for row in self._load(unit) if row[1:].any()]
+        return torch.tensor(np.array(rows))
+
+    def _mean_over_gradient(self, model: WordLSTM, keys: list[str]) -> float:
+        """How many times the gradient a mean of clipped updates is, going by public units."""
+        sgd, units, total = self._sgd, self._units[:_SCALE_UNITS], 0.0
+        for unit, update in unit_updates(model, keys, sgd, self._matrices, self._load, units):
+            tokens = int(np.count_nonzero(self._load(unit)[: sgd.max_examples, 1:]))
+            factor = clip_factor(joint_norm(update.values()), self._plan.clip_norm)
+            total += factor * sgd.learning_rate * sgd.weight(tokens)
+        return total / len(units) or 1.0
+
+
+class _Problem:
+    """The equation above. A change is one flat vector, in the preconditioner's coordinates."""
+
+    def __init__(
+        self, model: WordLSTM, keys: list[str], matrices: Mapping[str, np.ndarray], rows: Tensor
+    ) -> None:
+        self._start, self._moved, self._rows = model, copy.deepcopy(model), rows
+        self._trained = {key: model.get_parameter(key) for key in keys}
+        self._tensor: Callable[[object], Tensor] = model.output.weight.detach().new_tensor
+        self._preconditioner = Preconditioner(matrices).converted(lambda _, m: self._tensor(m))
+        self._generator = np.random.default_rng(0)
+
+    def flat(self, arrays: Arrays) -> Tensor:
+        return torch.cat([self._tensor(arrays[key]).reshape(-1) for key in self._trained])
+
+    def unwhitened(self, change: Tensor) -> dict[str, Tensor]:
+        parts = change.clone().split([weight.numel() for weight in self._trained.values()])
+        arrays = {k: p.view_as(w) for p, (k, w) in zip(parts, self._trained.items(), strict=True)}
+        self._preconditioner.after_noise(arrays)
+        return arrays
+
+    def largest_curvature(self, direction: Tensor) -> float:
+        """By power iteration, with changes so small that the response is linear."""
+        for _ in range(6):
+            moved = nn.utils.parameters_to_vector(self.unwhitened(direction).values())
+            small = direction * (1e-4 * math.sqrt(len(moved)) / moved.norm())
+            direction = self._response(small)
+        return float(direction.norm() / small.norm())
+
+    def solutions(self, gradient: Tensor, curvature: float, ridge: float) -> Iterator[Tensor]:
+        """The change for `ridge`, for half of it, and so on, each found from the one before."""
+        longest = 1.25 * gradient.norm()
+        change, velocity = torch.zeros_like(gradient), torch.zeros_like(gradient)
+        for _ in range(_RIDGES):
+            total = torch.zeros_like(gradient)
+            for _ in range(_STEPS):  # Nesterov's method.
+                ahead = change + _MOMENTUM * velocity
+                residual = self._response(ahead) + gradient + ridge * ahead
+                # One sentence's gradient can explode in a recurrent model.
+                residual *= (longest / residual.norm()).clamp(max=1)
+                velocity = _MOMENTUM * velocity - _RATE / (curvature + ridge) * residual
+                change = change + velocity
+                total += change
+            yield total / _STEPS
+            ridge /= 2
+
+    @torch.no_grad()
+    def loss(self, change: Tensor, rows: Tensor) -> float:
+        """The changed model's summed loss on `rows`."""
+        self._move(change)
+        total = 0.0
+        for batch in rows.to(change.device).split(32):
+            targets = batch[:, 1:][batch[:, 1:] != 0]
+            logits = _logits(self._moved, batch)
+            total += float(nn.functional.cross_entropy(logits, targets, reduction="sum"))
+        return total
+
+    def _response(self, change: Tensor) -> Tensor:
+        """The mean of Jᵀ(p(θ + Δ) - p(θ)), over a fresh batch of sentences."""
+        batch = self._rows[self._generator.permutation(len(self._rows))[:_SENTENCES]]
+        batch = batch.to(change.device)
+        with torch.enable_grad():
+            logits = _logits(self._start, batch)
+        with torch.no_grad():
+            self._move(change)
+            shift = _logits(self._moved, batch).softmax(1).sub_(logits.softmax(1))
+        gradients = torch.autograd.grad(logits, list(self._trained.values()), shift)
+        response = {k: g / len(logits) for k, g in zip(self._trained, gradients, strict=True)}
+        self._preconditioner.before_clipping(response)
+        return torch.cat([values.reshape(-1) for values in response.values()])
+
+    def _move(self, change: Tensor) -> None:
+        for key, values in self.unwhitened(change).items():
+            torch.add(self._trained[key], values, out=self._moved.get_parameter(key))
+
+
+def _logits(model: WordLSTM, rows: Tensor) -> Tensor:
+    """For the real targets only, since the output layer is half of the work."""
+    states, _ = model.lstm(model.embedding(rows[:, :-1]))
+    return model.output(model.projection(states[rows[:, 1:] != 0]))
