@@ -31,19 +31,21 @@ def make_run(folder, corpus, names=EVERY_MODEL, **settings):
     general |= {"test_units": 6, "epsilon": epsilons, "delta": 1e-6, "dp": {"cohort": 10}}
     run = Run(folder, general | settings, False, corpus.summary, tuple(map(describe, names)))
     run.save()
-    corpus.vocabulary(4000).save(folder / "vocabulary.json")
+    corpus.vocabulary(4000).save(run.paths.vocabulary)
     source = {"format": 1, "corpus": str(corpus.path), "fingerprint": corpus.fingerprint}
-    write_json(folder / "private" / "source.json", source)
+    write_json(run.paths.source, source)
     for seed, name in enumerate(names):
         save_model(run, name, seed)
     curve = {"1": {"loss": 5.0, "accuracy": 0.1}, "4": {"loss": 4.0, "accuracy": 0.2}}
-    write_json(folder / "curves.json", {"format": 1, "curves": dict.fromkeys(names, curve)})
+    write_json(run.paths.curves, {"format": 1, "curves": dict.fromkeys(names, curve)})
     return run
 
 
 def describe(name):
     if name.startswith("safe-"):
         return TrainedModel(name, "safe", 5, 4, shard=int(name.removeprefix("safe-")))
+    if name == "control":
+        return TrainedModel(name, name, 5, 4, shard=1)
     if not name.startswith("dp"):
         return TrainedModel(name, name, 10, 4)
     # Every unit takes part in every round, which is quick to account and has closed forms.
@@ -64,4 +66,4 @@ def save_model(run, name, seed, shift=0.0):
         key: (value + shift + 0.15 * torch.randn(value.shape, generator=generator)).numpy()
         for key, value in state.items()
     }
-    write_arrays(run.path / "models" / f"{name}.safetensors", arrays, {"format": 1})
+    write_arrays(run.paths.model(name), arrays, {"format": 1})

@@ -4,7 +4,7 @@ The two have separate axes because CP's k is for one token, and ε for any amoun
 """
 
 from matplotlib.figure import Figure
-from shared_run import accuracy, bound, finished_run, number, print_table, save
+from shared_run import bound, finished_run, number, percent, print_table, save
 
 STYLES = {
     "cp-delta-max": ("CP-Δ max", "s", "#d55e00"),
@@ -41,13 +41,19 @@ def draw(rows, levels):
     return figure
 
 
+def gap_won(row):
+    if row.gap_share_low is None:
+        return "–"
+    return f"{row.gap_share:z.0%} ({row.gap_share_low:z.0%} to {row.gap_share_high:z.0%})"
+
+
 def main():
     rows, results, path = finished_run(__doc__, "study-1.png")
     scores = results["test"]["scores"] | results["baselines"]
 
     def utility(name):
-        sampled = number(100 * scores[name]["sampled_accuracy"], 1)
-        return [accuracy(scores[name]), sampled, number(scores[name]["loss"])]
+        accuracies = [percent(scores[name], key) for key in ("accuracy", "sampled_accuracy")]
+        return [*accuracies, number(scores[name]["loss"])]
 
     lines = [
         [
@@ -56,15 +62,18 @@ def main():
             bound(row.k_kl),
             f"{row.scope}, {row.status}" if row.scope else "–",
             *utility(row.name),
+            gap_won(row),
             number(row.break_even_tokens, 0),
         ]
         for row in rows
     ]
-    lines += [[name, "–", "–", "–", *utility(name), "–"] for name in ("bigram", "unigram")]
-    header = ["Method", "k (max)", "k (KL)", "k is", "Top-1 %", "Sampled %", "Loss", "Break-even"]
+    lines += [[name, "–", "–", "–", *utility(name), "–", "–"] for name in ("bigram", "unigram")]
+    header = ["Method", "k (max)", "k (KL)", "k is", "Top-1 %", "Sampled %", "Loss"]
+    header += ["Gap won", "Break-even (indicative)"]
     print_table(header, lines)
     test = results["test"]
     print(f"{test['tokens']:,} tokens by {test['units']:,} test units; 95% intervals in brackets.")
+    print(*dict.fromkeys(row.caveat for row in rows if row.caveat), sep="\n")
     levels = {name: scores[name] for name in ("unprotected", "bigram", "public") if name in scores}
     save(draw(rows, levels), path)
 

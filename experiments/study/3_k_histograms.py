@@ -4,7 +4,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from shared_run import bound, finished_run, print_table, save
 
-COLOURS = {"cp-delta-max": "#d55e00", "cp-delta-kl": "#e69f00", "cp-kappa": "#0072b2"}
+COLOURS = {
+    "cp-delta-max": "#d55e00",
+    "cp-delta-kl": "#e69f00",
+    "cp-delta-control": "#69717c",
+    "cp-kappa": "#0072b2",
+}
 DIVERGENCES = {"k_max": "max divergence", "k_kl": "KL divergence"}
 
 
@@ -28,16 +33,18 @@ def draw(rows, scores):
 
 def main():
     rows, results, path = finished_run(__doc__, "study-3.png")
-    rows = [row for row in rows if row.method in COLOURS]
-    scores = results["test"]["scores"]
+    listed = [row for row in rows if row.method in COLOURS]
+    scores, train_k = results["test"]["scores"], results["train_k"]
     keys = [key + figure for key in DIVERGENCES for figure in ("", "_p99", "_worst")]
-    print_table(
-        ["Method", "Max: mean", "p99", "worst", "KL: mean", "p99", "worst", "Abstains"],
-        [
-            [row.name, *(bound(scores[row.name].get(k)) for k in keys), f"{row.abstain_rate:.2%}"]
-            for row in rows
-        ],
-    )
+    header = ["Method", "Prompts", "Max: mean", "p99", "worst", "KL: mean", "p99", "worst"]
+    lines = []
+    for row in listed:
+        test, train = ([bound(k[row.name].get(key)) for key in keys] for k in (scores, train_k))
+        lines += [
+            [row.name, "test", *test, f"{row.abstain_rate:.2%}"],
+            ["", "training", *train, ""],
+        ]
+    print_table([*header, "Abstains"], lines)
     if reversals := results["test"]["kappa_reversals"]:
         print("The share of prompts on which the lower κ has the higher k:\n")
         print_table(
@@ -48,7 +55,7 @@ def main():
             ],
         )
     print(f"k is in nats for one token, exact on each of {results['test']['tokens']:,} prompts.")
-    save(draw(rows, scores), path)
+    save(draw(listed, scores), path)
 
 
 if __name__ == "__main__":

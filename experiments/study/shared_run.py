@@ -47,11 +47,11 @@ def bound(k, places=3):
     return number(math.ceil(float(k) * 10**places) / 10**places if finite else k, places)
 
 
-def accuracy(scores):
-    """Top-1 accuracy in percent, with its 95% interval."""
-    interval = scores["accuracy_interval"]
+def percent(scores, measure):
+    """An accuracy in percent, with its 95% interval."""
+    interval = scores[f"{measure}_interval"]
     within = f" ({100 * interval[0]:.1f}–{100 * interval[1]:.1f})" if interval else ""
-    return f"{100 * scores['accuracy']:.1f}{within}"
+    return f"{100 * scores[measure]:.1f}{within}"
 
 
 def save(figure, path):

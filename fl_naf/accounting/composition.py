@@ -7,7 +7,7 @@ imported on first use, since it takes over a second and a plan alone does not ne
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ import numpy as np
 from scipy import special
 
 from fl_naf.accounting.gaussian import SampledGaussian
-from fl_naf.accounting.guarantee import Guarantee, hoelder_bound
+from fl_naf.accounting.guarantee import Guarantee, above_zero, hoelder_bound
 
 if TYPE_CHECKING:
     from dp_accounting.pld.pld_pmf import PLDPmf
@@ -72,21 +72,29 @@ class Composition:
 
     def kl(self) -> float:
         """``KL(P‖Q)``."""
-        return math.inf if self.noiseless else math.fsum(stage.kl() for stage in self.stages)
+        return self._total(lambda stage: stage.kl())
 
     def renyi(self, order: int) -> float:
         """``D_order(P‖Q)``."""
-        return math.inf if self.noiseless else math.fsum(s.renyi(order) for s in self.stages)
+        return self._total(lambda stage: stage.renyi(order))
 
-    def event_bound(self, p0: float) -> float:
+    def _total(self, divergence: Callable[[SampledGaussian], float]) -> float:
+        if self.noiseless:
+            return math.inf
+        return math.fsum(above_zero(divergence(stage)) for stage in self.stages)
+
+    def event_bound(self, log_p0: float) -> float:
         """The least ``e^k·p0 + δ(k)`` over all k, or Hölder's bound where that is smaller."""
         from scipy.optimize import minimize_scalar
 
         if self.noiseless or not self.stages:
-            return 1.0 if self.noiseless else p0
-        bound = hoelder_bound(p0, ORDERS, _rdp_curve(self, False))
-        if p0 > 0 and (pld := _compose(self, FINE, False)) is not None:
-            log_p0 = math.log(p0)
+            return 1.0 if self.noiseless else math.exp(log_p0)
+        bound = hoelder_bound(log_p0, ORDERS, _rdp_curve(self, False))
+        if (
+            bound > self.rounding_error
+            and log_p0 > -math.inf
+            and (pld := _compose(self, FINE, False)) is not None
+        ):
             best = minimize_scalar(
                 lambda k: math.exp(k + log_p0) + max(pld.get_delta_for_epsilon(float(k)), 0),
                 bounds=(-20, -log_p0),

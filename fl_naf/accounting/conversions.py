@@ -16,7 +16,7 @@ import numpy as np
 
 from fl_naf.accounting.composition import Composition, rdp_epsilon
 from fl_naf.accounting.gaussian import SampledGaussian
-from fl_naf.accounting.guarantee import Guarantee, hoelder_bound
+from fl_naf.accounting.guarantee import Guarantee, above_zero, hoelder_bound
 from fl_naf.errors import InputError, check_count, check_number
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def _for_group(
 ) -> Guarantee:
     k = group * epsilon
     if delta == 0:
-        kl = k * math.tanh(k / 2)
+        kl = k and above_zero(k * math.tanh(k / 2))
     elif group > 1:
         # δ·(e^(gε) - 1)/(e^ε - 1), in logarithms so that it cannot overflow.
         ratio = math.expm1(-k) / math.expm1(-epsilon) if epsilon else group
@@ -158,14 +158,16 @@ class _Stated:
     delta: float
 
     def renyi(self, order: int) -> float | None:
-        return None if self.delta else self.epsilon * min(1, order * self.epsilon / 2)
+        if self.delta:
+            return None
+        return self.epsilon and above_zero(self.epsilon * min(1, order * self.epsilon / 2))
 
-    def event_bound(self, p0: float) -> float:
+    def event_bound(self, log_p0: float) -> float:
         if math.isinf(self.epsilon):
             return 1.0
-        direct = math.exp(min(0.0, self.epsilon + math.log(p0))) if p0 else 0.0
+        direct = math.exp(min(0.0, self.epsilon + log_p0))
         shrink = math.exp(-self.epsilon)
-        from_complement = -math.expm1(-self.epsilon) + shrink * (p0 + self.delta)
+        from_complement = -math.expm1(-self.epsilon) + shrink * (math.exp(log_p0) + self.delta)
         return min(direct + self.delta, from_complement)
 
 
@@ -182,5 +184,5 @@ class _Concentrated:
     def renyi(self, order: int) -> float:
         return self.rho * order
 
-    def event_bound(self, p0: float) -> float:
-        return hoelder_bound(p0, _REAL_ORDERS, self.divergences())
+    def event_bound(self, log_p0: float) -> float:
+        return hoelder_bound(log_p0, _REAL_ORDERS, self.divergences())

@@ -32,7 +32,7 @@ Partner = Annotated[str | None, Option("--mix-with", help="The public or DP mode
 KMax = Annotated[float | None, Option(help="Limit the whole output's max divergence, in nats.")]
 KToken = Annotated[float | None, Option(help="Limit each token's max divergence.")]
 Excess = Annotated[float | None, Option(help="Limit each token to this much above CP-Δ's k.")]
-KKL = Annotated[float | None, Option(help="Limit the KL divergence from one safe model.")]
+KKL = Annotated[float | None, Option(help="Limit the KL from one safe model: an average.")]
 Pace = Annotated[str | None, Option(help="Release the limit: even or upfront.")]
 Kappa = Annotated[float | None, Option(help="CP-κ's threshold.  [default: 3]")]
 TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this much.")]

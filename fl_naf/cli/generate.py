@@ -70,7 +70,7 @@ def _describe(
 ) -> str:
     from fl_naf.report.formats import printable
 
-    notes = [*_claims(generation), f"Safe model: {generation.safe_model}.", *limits]
+    notes = [*_claims(generation), *limits, f"Safe model: {generation.safe_model}."]
     if text is None:
         head = "Abstained: no text passed. A higher limit or fewer --max-tokens abstains less."
         return f"{head}\n\n{shared.aligned([], [], notes)}"
@@ -93,7 +93,7 @@ def _describe(
 
 
 def _claims(generation: "Generation") -> list[str]:
-    from fl_naf.report.layout import round_down, round_up
+    from fl_naf.report.wording import round_down, round_up
 
     def figures(k_max: float | None, k_kl: float | None) -> str:
         named = {"max divergence": k_max, "KL": k_kl}
@@ -105,10 +105,13 @@ def _claims(generation: "Generation") -> list[str]:
     if generation.status.startswith("proved"):
         delta = f" with δ = {round_up(generation.delta)}" if generation.delta else ""
         seed = " while the run's seed stays secret" * (generation.status != "proved")
-        scope = "any output of this one generation. Each further generation adds its own k"
+        scope = "for any output of this one generation"
+        if generation.k_max is None:
+            scope = "on average over this one generation's outputs: a single output can cost more"
+        scope += ". Each further generation adds its own k"
         if generation.scope == "unlimited":
-            scope = "all prompts, lengths and generations together"
-        claims.append(f"k ≤ {k}{delta}, proved{seed}, for {scope}.")
+            scope = "for all prompts, lengths and generations together"
+        claims.append(f"k ≤ {k}{delta}, proved{seed}, {scope}.")
     elif generation.status == "measured" and k:
         claims.append(
             f"k = {k}, measured along this output. Another output may cost more: set --k-max for "

@@ -1,6 +1,25 @@
 """Parsing that several commands share."""
 
+import sys
+from decimal import Decimal, InvalidOperation
+
 from fl_naf.errors import InputError
+
+
+def exact_number(option: str, text: str) -> float | Decimal:
+    """The number that `option` was given: a `Decimal` if it is too small for a float."""
+    try:
+        value, exact = float(text), Decimal(text)
+    except (ValueError, InvalidOperation):
+        raise InputError(f"{option} takes a number, not {text!r}.") from None
+    return exact if exact and abs(value) < sys.float_info.min else value
+
+
+def number(option: str, text: str) -> float:
+    """The number that `option` was given. One that would underflow to 0 is refused."""
+    if isinstance(value := exact_number(option, text), Decimal):
+        raise InputError(f"{option} cannot be as near 0 as {text}. The least is 2.3e-308.")
+    return value
 
 
 def numbers(option: str, text: str) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from fl_naf.cli.options import numbers
+from fl_naf.cli.options import exact_number, number, numbers
 from fl_naf.errors import InputError, check_count, check_number
 
 
@@ -17,11 +17,15 @@ def _list(metavar: str, help: str) -> Any:
     return Option(metavar=f"{metavar},...", help=help)
 
 
+def _number(help: str) -> Any:
+    return Option(metavar="FLOAT", help=help)  # Read as text, so that 1e-400 does not become 0.
+
+
 def table(
     population: Annotated[int | None, Option(help="How many units there are.")] = None,
     cohort: Annotated[float | None, Option(help="How many a round samples, on average.")] = None,
     rounds: Annotated[int | None, Option(help="How many rounds are released.")] = None,
-    delta: Annotated[float | None, Option(help="δ. Keep it well below 1/population.")] = None,
+    delta: Annotated[str | None, _number("δ. Keep it well below 1/population.")] = None,
     epsilon: Annotated[str | None, _list("E", "Find the noise for each ε, for one unit.")] = None,
     noise_multiplier: Annotated[str | None, _list("Z", "Price each noise multiplier.")] = None,
     k_max: Annotated[str | None, _list("K", "Find the noise for each max-divergence k.")] = None,
@@ -38,11 +42,11 @@ def table(
     group: Annotated[int, Option(help="How many units hold one work.")] = 1,
     renyi_order: Annotated[int | None, Option(help="The Rényi order.  [default: 2]")] = None,
     p0: Annotated[
-        float | None, Option(help="An event's probability under the safe model.  [default: 1e-9]")
+        str | None, _number("An event's probability under the safe model.  [default: 1e-9]")
     ] = None,
     threshold: Annotated[
-        float | None,
-        Option(help="Bound the chance that a checkpoint gives the event more.  [default: 0.001]"),
+        str | None,
+        _number("Bound the chance that a checkpoint gives the event more.  [default: 0.001]"),
     ] = None,
     bits: Annotated[bool, Option("--bits", help="Give and take k in bits, not nats.")] = False,
     format: Annotated[str, Option(help="text, markdown, csv, latex or json.")] = "text",
@@ -61,8 +65,10 @@ def table(
         "given_rho": given_rho,
     }
     wanted = {kind: _positive(kind, text) for kind, text in lists.items() if text is not None}
-    settings = _given(population=population, cohort=cohort, rounds=rounds, delta=delta)
-    bounds = _given(renyi_order=renyi_order, p0=p0, threshold=threshold)
+    settings = _given(population=population, cohort=cohort, rounds=rounds)
+    if delta is not None:
+        settings["delta"] = number("--delta", delta)
+    bounds = _given(renyi_order=renyi_order)
     if not wanted and (run is None or settings):
         raise InputError(
             "Say which rows to give: --epsilon, --noise-multiplier, --k-max, --k-kl, "
@@ -76,9 +82,12 @@ def table(
     if renyi_order is not None:
         check_count("--renyi-order", renyi_order, at_least=2)
     if p0 is not None:
-        check_number("--p0", p0, at_least=0, at_most=1)
+        bounds["p0"] = exact_number("--p0", p0)
+        if not 0 <= bounds["p0"] <= 1:
+            raise InputError(f"--p0 must be a number from 0 to 1, not {p0}.")
     if threshold is not None:
-        check_number("--threshold", threshold, above=0, at_most=1)
+        bounds["threshold"] = number("--threshold", threshold)
+        check_number("--threshold", bounds["threshold"], above=0, at_most=1)
 
     from fl_naf.report.epsilon.table import FurtherBounds, table_rows
     from fl_naf.report.formats import check_format, printable, render

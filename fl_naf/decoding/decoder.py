@@ -237,8 +237,13 @@ def describe(method: Method, against: Sequence[str]) -> str:
     words = against[0] if len(against) == 1 else f"whichever of {', '.join(against)} lacks the work"
     if method.shards_per_work is not None:
         words += f" (+ averages shards; for works in at most {method.shards_per_work})"
+    return words + alterations(method)
+
+
+def alterations(method: Method) -> str:
+    """How `method` changes the safe models, as the end of a sentence."""
     changes = [f"at temperature {method.temperature:g}"] * (method.temperature != 1)
     changes += [f"with randomized response {method.randomize:g}"] * (method.randomize > 0)
-    if changes:
-        words += ", as trained" if method.original_safe else f", {' '.join(changes)}"
-    return words
+    if not changes:
+        return ""
+    return ", as trained" if method.original_safe else f", {' '.join(changes)}"

@@ -52,8 +52,9 @@ class Generation:
     k_max, k_kl, delta
         In nats, against `safe_model`. None where nothing is claimed.
     status
-        ``proved``: no output could have exceeded k. ``estimated``: the same, with the confidence
-        in `acceptance`. ``measured``: k is summed along this output, and holds for it alone.
+        ``proved``: no output could have exceeded `k_max`; `k_kl` bounds the average over outputs,
+        and one output may exceed it. ``estimated``: the same, with the confidence in
+        `acceptance`. ``measured``: k is summed along this output, and holds for it alone.
     scope
         ``sequence``: this one generation. The k of several generations add up.
     against

@@ -39,7 +39,8 @@ class Method:
     excess
         Limit each token to this much above CP-Δ's k, the least that is possible.
     k_kl
-        A limit on the KL divergence of the whole output from a single safe model.
+        A limit on the KL divergence of the whole output from a single safe model. It holds on
+        average over outputs, and not for each.
     pace
         Whether `k_max` or `k_kl` is released ``"even"``-ly, token by token, or all ``"upfront"``.
         By default upfront for CP-Δ, which spends only what it must, and otherwise evenly.

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fl_naf.report.findings import Choice, Findings
-from fl_naf.report.wording import count, fixed, label, nats, percent, scientific
+from fl_naf.report.rows import NOT_BETTER
+from fl_naf.report.wording import count, fixed, label, nats, percent, scientific, share
 
 _LENGTHS = (10, 100, 1000, math.inf)
 
@@ -25,7 +26,7 @@ def answer(findings: Findings) -> Answer:
     """Answer the findings' question."""
     question = f"For {count(findings.tokens, 'generated token')} at k ≤ {findings.k_max:g}"
     ranked = [choice for choice in findings.ranked() if math.isfinite(choice.loss)]
-    fitting = [choice for choice in ranked if choice.k <= findings.k_max]
+    fitting = findings.fitting(findings.k_max)
     if not fitting:
         headline = f"{question}, no method in this run will do."
         if not ranked:
@@ -41,6 +42,10 @@ def answer(findings: Findings) -> Answer:
         _rivals(findings, ranked, fitting),
     )
     joined = [text for sentences in paragraphs if (text := " ".join(sentences))]
+    if best.row.method == "public" and len(fitting) > 1:
+        return Answer(
+            f"{question}, no method does clearly better than public text alone.", best, joined
+        )
     caveat = "" if best.proved else ", though its k is measured, not proved"
     return Answer(f"{question}, {phrase(best)} loses least{caveat}.", best, joined)
 
@@ -50,21 +55,21 @@ def overview(findings: Findings) -> tuple[list[float], dict[float, list[Choice |
     limits = sorted({findings.k_max, *map(float, findings.run.config.epsilon)})
     winners: dict[float, list[Choice | None]] = {}
     for length in sorted({findings.tokens, *_LENGTHS}):
-        ranked = [choice for choice in findings.ranked(length) if math.isfinite(choice.loss)]
-        winners[length] = [next((c for c in ranked if c.k <= limit), None) for limit in limits]
+        winners[length] = [next(iter(findings.fitting(limit, length)), None) for limit in limits]
     return limits, winners
 
 
 def phrase(choice: Choice) -> str:
     """The method's name, fit for the middle of a sentence."""
     if choice.row.method == "public":
-        return "the model trained on public units alone"
+        return "the model trained on public text alone"
     return label(choice.row.name).replace("DP,", "DP-FedAvg,").replace(",", " at")
 
 
 def _cost(findings: Findings, best: Choice) -> Iterator[str]:
+    subject = "The public model's loss" if best.row.method == "public" else "Its loss"
     figures = (
-        f"Its loss is {fixed(best.loss)} nats, and it samples the true next token "
+        f"{subject} is {fixed(best.loss)} nats, and it samples the true next token "
         f"{percent(best.sampled_accuracy)} of the time"
     )
     plain = next((row for row in findings.rows if row.method == "unprotected"), None)
@@ -78,9 +83,22 @@ def _cost(findings: Findings, best: Choice) -> Iterator[str]:
     public = next((row for row in findings.rows if row.method == "public"), None)
     if public and public is not best.row:
         yield (
-            f"Training on public units alone, at k = 0, already gives {fixed(public.loss)} and "
+            f"Training on public text alone, at k = 0, already gives {fixed(public.loss)} and "
             f"{percent(public.sampled_accuracy)}."
         )
+        row = best.row
+        if row.gap_share is not None:
+            ends = [
+                share(end) for end in (row.gap_share_low, row.gap_share_high) if end is not None
+            ]
+            interval = f" (95% interval: {' to '.join(ends)})" if ends else ""
+            yield f"So it wins back {share(row.gap_share)} of the gap in loss{interval}."
+        if row.against_public != "better":
+            yield (
+                f"On known words it does no better than public text alone ({fixed(row.known_loss)} "
+                f"against {fixed(public.known_loss)}): it gains by learning how often a word is "
+                "unknown or a text ends."
+            )
     if best.loss >= (bigram := float(findings.results["baselines"]["bigram"]["loss"])):
         yield f"It is a weak model: just counting pairs of words has a loss of {fixed(bigram)}."
 
@@ -90,7 +108,7 @@ def _standing(findings: Findings, fitting: list[Choice]) -> Iterator[str]:
     secret = ", provided that the run's seed stays secret" if findings.run.seeded else ""
     shared = findings.run.data.get("shared_text", {})
     if best.row.method == "public":
-        yield "Its k is 0 for any amount of text, because it never saw a protected unit."
+        yield "Its k is 0 for any amount of text, because it never saw a training unit."
     elif best.proved:
         yield (
             f"Its k of {nats(best.k)} is proved, up to δ = "
@@ -102,10 +120,12 @@ def _standing(findings: Findings, fitting: list[Choice]) -> Iterator[str]:
                 "units, and its k is larger (see the limits below)."
             )
     else:
+        worst = best.row.train_k_max_worst
+        on_train = "" if worst is None else f" (the worst training prompt, {nats(worst)})"
         yield (
             f"Its k of about {nats(best.k)} is measured, not a bound: it is a mean of "
             f"{nats(best.k / findings.tokens)} a token, and the worst test prompt cost "
-            f"{nats(best.row.k_max_worst)} for a single token."
+            f"{nats(best.row.k_max_worst)} for a single token{on_train}."
         )
         if shared.get("g", 1) > 1:
             yield "It gives nothing for a passage that is in every shard (see the limits below)."
@@ -116,6 +136,8 @@ def _standing(findings: Findings, fitting: list[Choice]) -> Iterator[str]:
             )
         else:
             yield "No method in this run is proved to stay within this k."
+    if best.row.caveat:
+        yield best.row.caveat
 
 
 def _rivals(findings: Findings, ranked: list[Choice], fitting: list[Choice]) -> Iterator[str]:
@@ -123,15 +145,16 @@ def _rivals(findings: Findings, ranked: list[Choice], fitting: list[Choice]) -> 
     if len(fitting) > 1:
         second = fitting[1]
         gap = findings.loss_gap(second.row.name, best.row.name)
-        verdict = ""
+        verdict, side = "", "higher" if second.loss >= best.loss else "lower"
         if gap:
             verdict = ", more" if gap[0] > 0 else ", no more"
             verdict += " than the choice of test units explains"
         yield (
-            f"Next comes {phrase(second)}, whose loss is higher by "
-            f"{fixed(second.loss - best.loss)}{verdict}."
+            f"Next comes {phrase(second)}, whose loss is {side} by "
+            f"{fixed(abs(second.loss - best.loss))}{verdict}."
         )
     better = [c for c in ranked if c.loss < best.loss and not c.proved and math.isfinite(c.k)]
+    better = [c for c in better if c.row.against_public not in NOT_BETTER]
     if better:
         cheapest = min(better, key=lambda choice: choice.k)
         per_token = cheapest.k / findings.tokens
@@ -139,5 +162,9 @@ def _rivals(findings: Findings, ranked: list[Choice], fitting: list[Choice]) -> 
         yield (
             f"{phrase(cheapest)} has a lower loss, {fixed(cheapest.loss)}, but its k grows by "
             f"about {nats(per_token)} with every token, and "
-            + (f"uses up the limit in {count(lasts, 'token')}." if lasts else "one is too many.")
+            + (
+                f"uses up the limit in {count(lasts, 'token')} (only indicative)."
+                if lasts
+                else "one is too many."
+            )
         )

@@ -16,6 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from fl_naf.report.findings import Findings
 from fl_naf.report.wording import count, label
+from fl_naf.runs.caveats import public_caveat
 
 NAMES = (
     "loss-against-k",
@@ -56,6 +57,7 @@ _STYLE = {
     "ytick.color": _GREY,
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
     "legend.columnspacing": 1.2,
     "lines.linewidth": 1.4,
     "svg.hashsalt": "fl-naf",
@@ -133,7 +135,7 @@ def _against_k(findings: Findings, measure: str, figure: Figure) -> None:
     _logarithmic(axes, "x")
     axes.set_xlabel(f"k over {count(findings.tokens, 'token')} (max divergence, nats)")
     axes.set_ylabel(_MEASURES[measure])
-    figure.legend(loc="outside lower center", ncols=3)
+    figure.legend(loc="outside lower center", ncols=3, title=_caveat(findings))
 
 
 def _against_length(findings: Findings, figure: Figure) -> None:
@@ -154,7 +156,13 @@ def _against_length(findings: Findings, figure: Figure) -> None:
     _logarithmic(axes, "x")
     _logarithmic(axes, "y")
     axes.set(xlim=lengths, xlabel="Generated tokens, in all", ylabel="k (max divergence, nats)")
-    figure.legend(loc="outside lower center", ncols=2)
+    axes.set_title("Where the lines cross is only indicative", fontsize=8, color=_GREY)
+    figure.legend(loc="outside lower center", ncols=2, title=_caveat(findings))
+
+
+def _caveat(findings: Findings) -> str | None:
+    """A figure may be shown without its page."""
+    return public_caveat(findings.run) and "No k covers the data's public units"
 
 
 def _histograms(findings: Findings) -> dict[str, list[str]]:
@@ -182,6 +190,8 @@ def _k_histograms(findings: Findings, figure: Figure) -> None:
             axes.stairs(density, edges, color=colour, fill=True, alpha=0.18)
             handles[text] = axes.stairs(density, edges, color=colour, lw=1.1)
             axes.plot(edges[-1], 0, "|", color=colour, ms=9, mew=1.4, clip_on=False)
+            if worst := findings.results["train_k"][name].get("k_max_worst"):
+                axes.plot(float(worst), 0, "x", color=colour, ms=5, clip_on=False)
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
         axes.set_ylabel(title, rotation=0, ha="right", va="center")
@@ -215,12 +225,14 @@ def _loss_by_units(findings: Findings, figure: Figure) -> None:
 def _curves(findings: Findings, measure: str, figure: Figure) -> None:
     axes, scale = figure.subplots(), 1 if measure == "loss" else 100
     colours = {"public": _GREY, "unprotected": _INK, "safe": "#d55e00", "dp-fedavg": "#0072b2"}
+    colours["control"] = "#e69f00"
     for model in findings.run.models:
         if curve := findings.curves.get(model.name):
             rounds = sorted(curve)
+            length = model.rounds if model.cohort else rounds[-1]  # Pooled training may stop early.
             dash = ("-", "--", ":", "-.")[findings.run.names(model.method).index(model.name) % 4]
             axes.plot(
-                [100 * server_round / max(model.rounds, 1) for server_round in rounds],
+                [100 * server_round / max(length, 1) for server_round in rounds],
                 [float(curve[server_round][measure]) * scale for server_round in rounds],
                 dash,
                 marker="." if len(rounds) < 3 else "",
@@ -232,7 +244,7 @@ def _curves(findings: Findings, measure: str, figure: Figure) -> None:
     settled = settled[(settled[:, 0] >= 20) & np.isfinite(settled[:, 1]), 1]
     if len(settled) and (span := np.ptp(settled)):
         axes.set_ylim(settled.min() - 0.1 * span, settled.max() + 0.1 * span)
-    axes.set(xlabel="Share of the model's own rounds (%)", ylabel=_MEASURES[measure])
+    axes.set(xlabel="Share of the model's own training (%)", ylabel=_MEASURES[measure])
     figure.legend(loc="outside lower center", ncols=3)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from fl_naf.accounting import Guarantee, naf_from_event
 from fl_naf.errors import InputError
 from fl_naf.files import read_json
-from fl_naf.report.rows import Row, with_break_even, with_plan
+from fl_naf.report.rows import NOT_BETTER, Row, with_break_even, with_plan
 from fl_naf.runs import Run
+from fl_naf.runs.caveats import public_caveat
 
 RESULTS_FORMAT = 1
 _ORDER = (
@@ -20,15 +21,17 @@ _ORDER = (
     "safe",
     "cp-delta-max",
     "cp-delta-kl",
+    "cp-delta-control",
     "cp-kappa",
     "cp-kappa-smooth",
     "dp-fedavg",
 )
-_UNRANKED = ("unprotected", "safe")  # They are there for comparison, not as ways to reach a k.
-_ITSELF = "itself, as it saw no training unit; public units are not protected"
+_ROUNDING = 1e-5  # Losses are computed in float32.
+_UNRANKED = ("unprotected", "safe", "cp-delta-control")  # For comparison, not ways to reach a k.
+_CONTROL = "A control, which protects nothing in shard 1: its k is training noise."
 _FINE_TUNED = "; it saw the pretraining data, so k covers the fine-tuning data only"
 _PARTS = {"decoders", "test", "shards", "train_k", "baselines", "generated"}
-_UTILITY = ("accuracy", "sampled_accuracy", "loss", "abstain_rate")
+_UTILITY = ("accuracy", "sampled_accuracy", "loss", "known_loss")
 _MEASURED_K = ("k_max", "k_max_p99", "k_max_worst", "k_kl")
 
 
@@ -42,6 +45,8 @@ def read_results(run: Run) -> dict[str, Any]:
     trained = ("public", "unprotected", "safe", "dp-fedavg")
     decoders = results.get("decoders", {})
     covered = {name for name, decoder in decoders.items() if decoder["method"] in trained}
+    if "cp-delta-control" in decoders:  # The control model has no row of its own.
+        covered.add("control")
     if covered != {model.name for model in run.models} or not results.keys() >= _PARTS:
         raise InputError(f"{path} is not about this run's models. Delete it: {remedy} afresh.")
     return results
@@ -118,9 +123,19 @@ class Findings:
             found.append(Choice(row, k, row.loss, row.sampled_accuracy or 0.0))
         return sorted(found, key=lambda choice: (choice.loss, -choice.sampled_accuracy, choice.k))
 
-    def loss_gap(self, first: str, second: str) -> tuple[float, float] | None:
+    def fitting(self, k_max: float, tokens: float | None = None) -> list[Choice]:
+        """The methods with a finite loss within `k_max`, best first.
+
+        One that is not clearly better than the public model comes after it, whatever its loss.
+        """
+        found = [c for c in self.ranked(tokens) if c.k <= k_max and math.isfinite(c.loss)]
+        return sorted(found, key=lambda choice: choice.row.against_public in NOT_BETTER)
+
+    def loss_gap(
+        self, first: str, second: str, measure: str = "loss"
+    ) -> tuple[float, float] | None:
         """The interval of `first`'s loss minus `second`'s, if there is one."""
-        gaps = self.results["test"]["loss_gaps"]
+        gaps = self.results["test"].get(f"{measure}_gaps", {})
         if gap := gaps.get(first, {}).get(second):
             return gap[0], gap[1]
         if gap := gaps.get(second, {}).get(first):
@@ -153,19 +168,57 @@ class Findings:
 
     def _row(self, name: str, method: str, kappa: float | None = None) -> Row:
         scores = self.scores[name]
-        fields: dict[str, Any] = {key: float(scores[key]) for key in _UTILITY}
-        if interval := scores["accuracy_interval"]:
-            fields["accuracy_low"], fields["accuracy_high"] = interval
+        fields: dict[str, Any] = {"abstain_rate": scores["abstain_rate"]}
+        for key in scores.keys() & _UTILITY:
+            low, high = scores[f"{key}_interval"] or (None, None)
+            fields |= {key: float(scores[key]), f"{key}_low": low, f"{key}_high": high}
+        fields |= self._beside_public(name) if "public" in self.scores else {}
+        caveat = public_caveat(self.run)
         if plan := next((model.plan for model in self.run.models if model.name == name), None):
-            return with_plan(Row(name, method, **fields), plan, seeded=self.run.seeded)
+            row = Row(name, method, caveat=caveat, **fields)
+            return with_plan(row, plan, seeded=self.run.seeded)
         if method == "public":
-            fields |= {"k_max": 0.0, "k_kl": 0.0, "delta": 0.0, "safe_model": _ITSELF}
+            text = self.run.data.get("public_source") or "the data's public units"
+            fields |= {"k_max": 0.0, "k_kl": 0.0, "delta": 0.0, "caveat": caveat}
+            fields |= {"safe_model": f"itself, as it was trained only on {text}"}
             fields |= {"scope": "unlimited", "status": "proved"}
         elif "k_max" in scores:
+            safe = self.run.names("safe")
+            if method == "cp-delta-control":
+                safe, caveat = [safe[0], "control"], f"{_CONTROL} {caveat or ''}".strip()
+            train = self.results["train_k"][name]
             fields |= {key: float(scores[key]) for key in _MEASURED_K}
-            fields |= {"safe_model": f"the furthest of {', '.join(self.run.names('safe'))}"}
+            fields |= {f"train_{key}": float(train[key]) for key in train.keys() & _MEASURED_K}
+            fields |= {"safe_model": f"the furthest of {', '.join(safe)}", "caveat": caveat}
             fields |= {"delta": 0.0, "scope": "token", "status": "measured"}
-            fields |= {f"train_{key}": float(k) for key, k in self.results["train_k"][name].items()}
             if cost := self.generated.get(name):
                 fields |= {"k_max_per_token": cost["k_max"], "k_kl_per_token": cost["k_kl"]}
         return Row(name=name, method=method, kappa=kappa, **fields)
+
+    def _beside_public(self, name: str) -> dict[str, Any]:
+        """The row's share of the gap, and whether it does better than public text alone."""
+        fields: dict[str, Any] = {}
+        lead = self._loss("public") - self._loss(name)
+        if name != "public":
+            fields["against_public"] = self._verdict(name)
+        if math.isfinite(lead) and (self.loss_gap("public", "unprotected") or (0,))[0] > _ROUNDING:
+            fields["gap_share"] = lead / (self._loss("public") - self._loss("unprotected"))
+            if interval := self.results["test"].get("gap_share_intervals", {}).get(name):
+                fields["gap_share_low"], fields["gap_share_high"] = interval
+        return fields
+
+    def _verdict(self, name: str) -> str:
+        if math.inf in (self._loss(name), self._loss("public")):
+            return "worse" if self._loss(name) == math.inf else "better"
+        low, high = self.loss_gap("public", name) or (0, 0)  # One test unit shows nothing.
+        if low <= _ROUNDING:
+            return "worse" if high < -_ROUNDING else "no better"
+        among_known = self.loss_gap("public", name, "known_loss")
+        return (
+            "better, but not on known words"
+            if among_known and among_known[0] <= _ROUNDING
+            else "better"
+        )
+
+    def _loss(self, name: str) -> float:
+        return float(self.scores[name]["loss"])

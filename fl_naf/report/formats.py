@@ -12,6 +12,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields, replace
+from decimal import Decimal
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
@@ -31,7 +32,21 @@ SUFFIXES = {"text": "txt", "markdown": "md", "csv": "csv", "latex": "tex", "json
 _WIDTH = 100
 _FIELDS = [field.name for field in fields(Row)]
 _DIVERGENCES = [name for name in _FIELDS if name.startswith(("k_", "train_k_"))]
-_TEXTS = ("name", "method", "accountant", "safe_model", "scope", "status", "mechanism")
+_TEXTS = (
+    "name",
+    "method",
+    "accountant",
+    "safe_model",
+    "scope",
+    "status",
+    "mechanism",
+    "caveat",
+    "against_public",
+)
+_OLD_CAVEAT = (
+    "Public units get no protection: some of the data's own units stood in for public text, which "
+    "shapes every model."
+)
 
 
 def check_format(format: str) -> None:
@@ -69,13 +84,21 @@ def read_rows(path: str | PathLike[str]) -> list[Row]:
     try:
         rows = [
             Row(**{key: _loaded(key, value) for key, value in row.items() if key in _FIELDS})
-            for row in document["rows"]
+            for row in map(_completed, document["rows"])
         ]
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
         raise InputError(
             f"{path} is not a table of rows ({error}). Make it again with `fl-naf report`."
         ) from error
     return [_scaled(row, math.log(2)) for row in rows] if document.get("k_in") == "bits" else rows
+
+
+def _completed(row: dict[str, Any]) -> dict[str, Any]:
+    """A run's row that was stored before public text could have a source, with what it left out."""
+    if "caveat" in row or not row.get("safe_model") or row.get("loss") is None:
+        return row
+    safe = row["safe_model"].replace("training without", "training, under the same plan, without")
+    return row | {"caveat": _OLD_CAVEAT, "safe_model": safe}
 
 
 def in_bits(row: Row) -> Row:
@@ -94,7 +117,7 @@ def _stored(row: Row) -> dict[str, Any]:
             return int(value)
         if isinstance(value, Real):
             return None if math.isnan(value) else "inf" if value == math.inf else float(value)
-        return value
+        return f"{value:e}" if isinstance(value, Decimal) else value
 
     return {name: plain(value) for name, value in asdict(row).items()}
 
@@ -102,6 +125,8 @@ def _stored(row: Row) -> dict[str, Any]:
 def _loaded(name: str, value: object) -> Any:
     if value == "inf" and name not in _TEXTS:
         return math.inf
+    if name == "p0" and isinstance(value, str):
+        return Decimal(value)
     absent = value is None and name not in ("name", "method")
     if not absent and not isinstance(value, str if name in _TEXTS else Real):
         raise TypeError(f"{name} is {value!r}")

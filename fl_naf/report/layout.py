@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
-from fl_naf.report.rows import Row
+from fl_naf.report.rows import NOT_BETTER, Row, noise_share
+from fl_naf.report.wording import round_down, round_up, share
 
 _SCOPES = {
     "unlimited": "for all prompts, lengths and generations together",
@@ -29,25 +29,6 @@ class Table:
     header: list[str]
     body: list[list[str]]
     notes: list[str]
-
-
-def round_up(value: float, digits: int = 4) -> str:
-    """`value` to `digits` significant digits, never below it: how an upper bound is printed."""
-    return _rounded(value, digits, ROUND_CEILING)
-
-
-def round_down(value: float, digits: int = 4) -> str:
-    """`value` to `digits` significant digits, never above it."""
-    return _rounded(value, digits, ROUND_FLOOR)
-
-
-def _rounded(value: float, digits: int, rounding: str) -> str:
-    if not math.isfinite(value):
-        return str(value)
-    rounded = Context(prec=digits, rounding=rounding).create_decimal(repr(float(value)))
-    if value and not -4 <= rounded.adjusted() < 6:
-        return f"{rounded.normalize():e}".replace("e+", "e")
-    return f"{rounded if float(rounded) != value else rounded.normalize():f}"
 
 
 def _three(value: float) -> str:
@@ -76,9 +57,12 @@ def arrange(rows: Sequence[Row], k_in: str) -> list[Table]:
     planned = len(dp) == len(rows) and all(row.loss is None for row in rows)
     tables = [
         None if planned else _comparison(rows, k_in),
+        _intervals(rows),
+        _against_public(rows),
         _privacy(dp, k_in, planned),
         _events(dp, k_in),
         _spread(rows, k_in),
+        _generated(rows, k_in),
     ]
     return [table for table in tables if table is not None]
 
@@ -107,6 +91,64 @@ def _comparison(rows: Sequence[Row], k_in: str) -> Table | None:
     return _table(f"Guarantee and utility (k in {k_in}, rounded up)", rows, columns, notes)
 
 
+def _intervals(rows: Sequence[Row]) -> Table | None:
+    def losses(ends: tuple[float, float]) -> str:
+        return "{:.3f} to {:.3f}".format(*ends)
+
+    def accuracies(ends: tuple[float, float]) -> str:
+        return f"{100 * ends[0]:.2f} to {ends[1]:.2%}"
+
+    columns: list[_Column] = [
+        ("loss", _ends("loss"), losses),
+        ("loss on known words", _ends("known_loss"), losses),
+        ("sampled acc.", _ends("sampled_accuracy"), accuracies),
+        ("top-1 acc.", _ends("accuracy"), accuracies),
+    ]
+    notes = [
+        "From resampling the test units. All rows are scored on the same units, so a difference "
+        "between two is known far better than these suggest."
+    ]
+    return _table("95% intervals", rows, columns, notes)
+
+
+def _against_public(rows: Sequence[Row]) -> Table | None:
+    columns: list[_Column] = [
+        ("known loss", "known_loss", "{:.3f}".format),
+        ("gap won", "gap_share", share),
+        ("95% interval", _ends("gap_share"), lambda ends: " to ".join(map(share, ends))),
+        ("against public text", "against_public", str),
+    ]
+    notes = against_public_notes(rows)
+    if any(row.known_loss is not None for row in rows):
+        notes.append(
+            "Known loss: the loss on known words, given that the next token is one. Learning how "
+            "often a word is unknown does not lower it."
+        )
+    return _table("What the protected text adds", rows, columns, notes)
+
+
+def against_public_notes(rows: Sequence[Row], name: Callable[[str], str] = str) -> list[str]:
+    """What the share of the gap is or why there is none, and which methods gain nothing."""
+    methods = {row.method for row in rows}
+    if "public" not in methods:
+        return ["There is no public model, so no share of the gap from it can be given."]
+    if any(row.gap_share is not None for row in rows):
+        notes = [
+            "Gap won: the share of the way from the public model's loss to the unprotected "
+            "model's. Intervals come from resampling the same test units for all three."
+        ]
+    elif "unprotected" in methods:
+        notes = [
+            "The unprotected model is not clearly better than the public one, so there is no gap "
+            "to take a share of."
+        ]
+    else:
+        notes = ["There is no unprotected model, so no share of the gap to it can be given."]
+    if idle := [name(row.name) for row in rows if row.against_public in NOT_BETTER]:
+        notes.append(f"No better in loss than public text alone: {'; '.join(idle)}.")
+    return notes
+
+
 def _privacy(rows: Sequence[Row], k_in: str, planned: bool) -> Table | None:
     columns: list[_Column] = [
         ("z", "noise_multiplier", lambda z: round_up(z, 5)),
@@ -116,8 +158,8 @@ def _privacy(rows: Sequence[Row], k_in: str, planned: bool) -> Table | None:
         ("k (max)", lambda row: row.k_max if planned else None, round_up),
         ("k (KL)", lambda row: row.k_kl if planned else None, round_up),
         ("accountant", "accountant", str),
-        ("PRV ε, 1 unit", lambda row: None if row.prv_high is None else row, _interval),
-        ("break-even", "break_even_tokens", _whole),
+        ("PRV ε, 1 unit", _ends("prv"), _rounded_outwards),
+        ("break-even (indicative)", "break_even_tokens", _whole),
         ("in KL", "break_even_tokens_kl", _whole),
     ]
     notes = _distinct(_setting(row) for row in rows)
@@ -177,14 +219,37 @@ def _spread(rows: Sequence[Row], k_in: str) -> Table | None:
         ("train mean", "train_k_max", _three),
         ("train p99", "train_k_max_p99", _three),
         ("train worst", "train_k_max_worst", _three),
-        ("gen. max", "k_max_per_token", _three),
-        ("gen. KL", "k_kl_per_token", _three),
+        ("train KL", "train_k_kl", _three),
     ]
     notes = [
         "Test and train: k (max) over the prompts of test units, and of training units, where "
-        "memorisation shows. Gen.: the mean along generated text. Other prompts can cost more."
+        "memorisation shows. Other prompts can cost more."
     ]
+    if note := noise_note(rows):
+        notes.append(note)
     return _table(f"Measured k for one token (in {k_in}, rounded up)", rows, columns, notes)
+
+
+def noise_note(rows: Sequence[Row]) -> str | None:
+    """How much of CP-Δ's k is training noise, if the rows hold the control."""
+    test, train = noise_share(rows), noise_share(rows, "train_k_max")
+    if test is None:
+        return None
+    amount = f"About {share(test)}" if test < 1 else "All"
+    on_train = "" if train is None else f" ({share(min(train, 1))} on training units' prompts)"
+    return (
+        f"{amount} of CP-Δ's mean k on test prompts{on_train} is training noise: the control, "
+        "which combines two models of the same shard, has that much too."
+    )
+
+
+def _generated(rows: Sequence[Row], k_in: str) -> Table | None:
+    columns: list[_Column] = [
+        ("k (max)", "k_max_per_token", _three),
+        ("k (KL)", "k_kl_per_token", _three),
+    ]
+    title = f"Mean k of one token along generated text (in {k_in}, rounded up)"
+    return _table(title, rows, columns, [])
 
 
 def _table(
@@ -203,8 +268,16 @@ def _table(
     return Table(title, ["model", *cells], body, notes) if body else None
 
 
-def _interval(row: Row) -> str:
-    return f"{round_down(row.prv_low or 0)} to {round_up(row.prv_high or 0)}"
+def _ends(name: str) -> Callable[[Row], tuple[float, float] | None]:
+    def of(row: Row) -> tuple[float, float] | None:
+        ends = getattr(row, f"{name}_low"), getattr(row, f"{name}_high")
+        return None if None in ends else ends
+
+    return of
+
+
+def _rounded_outwards(ends: tuple[float, float]) -> str:
+    return f"{round_down(ends[0])} to {round_up(ends[1])}"
 
 
 def _setting(row: Row) -> str | None:
@@ -220,7 +293,8 @@ def _meaning(row: Row) -> str | None:
         return None
     against = f" Safe model: {row.safe_model}." if row.safe_model else ""
     status, scope = _STATUSES.get(row.status, row.status), _SCOPES.get(row.scope, row.scope)
-    return f"{status}, {scope}{', up to δ' if row.delta else ''}.{against}"
+    caveat = f" {row.caveat}" if row.caveat else ""
+    return f"{status}, {scope}{', up to δ' if row.delta else ''}.{caveat}{against}"
 
 
 def _distinct(texts: Iterable[str | None]) -> list[Any]:

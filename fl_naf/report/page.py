@@ -13,6 +13,8 @@ from fl_naf.report import wording
 from fl_naf.report.answer import answer, overview
 from fl_naf.report.figures import Picture
 from fl_naf.report.findings import Findings
+from fl_naf.report.layout import against_public_notes, noise_note
+from fl_naf.runs.caveats import public_caveat
 
 _DATA_WORDS = {
     "splits": "units by split",
@@ -35,7 +37,7 @@ def render_page(findings: Findings, pictures: Mapping[str, Picture]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for name in ("label", "count", "fixed", "percent", "nats", "scientific", "unbroken"):
+    for name in ("label", "count", "fixed", "percent", "share", "nats", "scientific", "unbroken"):
         environment.filters[name] = getattr(wording, name)
     run = findings.run
     shared = run.data.get("shared_text", {})
@@ -52,6 +54,9 @@ def render_page(findings: Findings, pictures: Mapping[str, Picture]) -> str:
         shared=shared,
         group=group,
         for_group=findings.for_group(group) if group > 1 else {},
+        caveat=public_caveat(run),
+        against_public=against_public_notes(findings.rows, wording.label),
+        noise=noise_note(findings.rows),
         combined=findings.combined(),
     )
 

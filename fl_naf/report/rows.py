@@ -1,11 +1,17 @@
 """One row of the ε-versus-k table. Imports neither torch nor Flower."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 from fl_naf.accounting import Guarantee, PrivacyPlan, break_even_tokens
 
-LEAVE_OUT = "the same training without the work's units, averaged over training randomness"
+LEAVE_OUT = (
+    "the same training, under the same plan, without the work's units, averaged over training "
+    "randomness"
+)
+NOT_BETTER = ("no better", "worse")
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Row:
     ----------
     name, method
         A unique label, and one of `unprotected`, `public`, `safe`, `cp-delta-max`, `cp-delta-kl`,
-        `cp-kappa`, `cp-kappa-smooth`, `dp-fedavg` and `dp-elsewhere`.
+        `cp-delta-control`, `cp-kappa`, `cp-kappa-smooth`, `dp-fedavg` and `dp-elsewhere`.
     epsilon, delta, noise_multiplier, accountant, group, population, cohort, rounds, kappa
         Settings. `group` is how many units hold one work; `epsilon` and every k are for that many.
     unit_epsilon
@@ -38,13 +44,30 @@ class Row:
         Top-1 accuracy with its 95% interval, the mean probability of the true token, the mean
         negative log-probability, and the share of prompts with no output.
     break_even_tokens, break_even_tokens_kl
-        On a DP row: the generated tokens it takes for CP-Δ's k to pass this row's.
+        On a DP row: the generated tokens it takes for CP-Δ's k to pass this row's. The first,
+        in max divergence, is only indicative.
     renyi_order, k_renyi, p0, event_bound, threshold, checkpoint_bound
-        On request: the arguments and results of the methods of `Guarantee`.
+        On request: the arguments and results of the methods of `Guarantee`. A `p0` too small for a
+        float is a `Decimal`.
     prv_low, prv_high
         On request: the interval in which Opacus's PRV accountant puts `unit_epsilon`.
     mechanism
         How a DP row's units are sampled and noised, in its plan's own words.
+    caveat
+        Whom k does not cover. Quote it with the k.
+    train_k_kl
+        The mean KL over training units' prompts.
+    known_loss
+        The loss on targets that are known words, given that the next token is one. Learning how
+        often a word is unknown does not lower it.
+    gap_share
+        How much of the public model's excess loss over the unprotected model's this row removes.
+        None unless the unprotected model is clearly the better.
+    loss_low, loss_high, and likewise for sampled_accuracy, known_loss and gap_share
+        95% intervals, from resampling the test units.
+    against_public
+        The loss beside the public model's, by the interval of their difference: `better`,
+        `better, but not on known words`, `no better` or `worse`.
     """
 
     name: str
@@ -81,13 +104,26 @@ class Row:
     break_even_tokens_kl: float | None = None
     renyi_order: int | None = None
     k_renyi: float | None = None
-    p0: float | None = None
+    p0: float | Decimal | None = None
     event_bound: float | None = None
     threshold: float | None = None
     checkpoint_bound: float | None = None
     prv_low: float | None = None
     prv_high: float | None = None
     mechanism: str | None = None
+    caveat: str | None = None
+    train_k_kl: float | None = None
+    loss_low: float | None = None
+    loss_high: float | None = None
+    sampled_accuracy_low: float | None = None
+    sampled_accuracy_high: float | None = None
+    known_loss: float | None = None
+    known_loss_low: float | None = None
+    known_loss_high: float | None = None
+    gap_share: float | None = None
+    gap_share_low: float | None = None
+    gap_share_high: float | None = None
+    against_public: str | None = None
 
 
 def with_plan(row: Row, plan: PrivacyPlan, *, group: int = 1, seeded: bool = False) -> Row:
@@ -113,6 +149,15 @@ def with_guarantee(row: Row, guarantee: Guarantee) -> Row:
         safe_model=row.safe_model or LEAVE_OUT,
         scope="unlimited",
         status=row.status or "proved",
+    )
+
+
+def noise_share(rows: Iterable[Row], field: str = "k_max") -> float | None:
+    """The share of max CP-Δ's mean k that the control has too, and so is training noise."""
+    k = {row.method: getattr(row, field) for row in rows}
+    control, across = k.get("cp-delta-control"), k.get("cp-delta-max")
+    return (
+        control / across if control is not None and across and control + across < math.inf else None
     )
 
 

@@ -2,8 +2,7 @@
 
 import math
 import re
-
-from fl_naf.report.layout import round_up
+from decimal import MIN_EMIN, ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 DASH = "–"
 _NAMES = {
@@ -11,6 +10,8 @@ _NAMES = {
     "unprotected": "Unprotected",
     "cp-delta-max": "CP-Δ max",
     "cp-delta-kl": "CP-Δ KL",
+    "cp-delta-control": "CP-Δ control",
+    "control": "Control (shard 1 again)",
     "unigram": "Unigram",
     "bigram": "Bigram",
 }
@@ -52,6 +53,31 @@ def percent(value: Number, places: int = 1) -> str:
         return DASH
     least = 10.0**-places
     return f"<{least:g}%" if 0 < float(value) * 100 < least / 2 else f"{float(value):.{places}%}"
+
+
+def share(value: float) -> str:
+    """A share as a whole percentage."""
+    return f"{value:z.0%}"
+
+
+def round_up(value: float, digits: int = 4) -> str:
+    """`value` to `digits` significant digits, never below it: how an upper bound is printed."""
+    return _rounded(value, digits, ROUND_CEILING)
+
+
+def round_down(value: float, digits: int = 4) -> str:
+    """`value` to `digits` significant digits, never above it."""
+    return _rounded(value, digits, ROUND_FLOOR)
+
+
+def _rounded(value: float, digits: int, rounding: str) -> str:
+    if not math.isfinite(value):
+        return str(value)
+    context = Context(prec=digits, rounding=rounding, Emin=MIN_EMIN)
+    rounded = context.create_decimal(value if isinstance(value, Decimal) else repr(float(value)))
+    if value and not -4 <= rounded.adjusted() < 6:
+        return f"{context.normalize(rounded):e}".replace("e+", "e")
+    return f"{rounded if float(rounded) != value else rounded.normalize():f}"
 
 
 def nats(k: Number) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fl_naf.errors import InputError
+from fl_naf.runs.caveats import public_caveat
 from fl_naf.runs.folder import Run, TrainedModel
 
 if TYPE_CHECKING:
@@ -103,8 +103,8 @@ class Models:
         )
         if unsafe := [name for name in names if self._saw_everything(name)]:
             decoder.safe_model = f"{', '.join(names)} (not safe: {unsafe[0]} saw every work)"
-        elif len(names) == 1 and (trained := self._trained.get(names[0])) and trained.shard:
-            decoder.safe_model += f", for works outside shard {trained.shard}"
+        elif len(shards := {self._shard(name) for name in names}) == 1 and None not in shards:
+            decoder.safe_model += f", for works outside shard {shards.pop()}"
         return decoder
 
     def generate(
@@ -121,9 +121,11 @@ class Models:
         """Continue `prompt`. The result's k is against a safe model, or this refuses.
 
         A DP model is not safe, but is itself near one. Sampled plainly, it gives its own (ε, δ).
-        As the one model in `against`, a limit K on the distance from it gives (K + ε, e^K δ), and
+        As the one model in `against`, a limit K on the distance from it gives (K + ε, δ), and
         `method.k_max` is then the total K + ε.
         """
+        from fl_naf.decoding.decoder import alterations
+
         dp = self._dp_reference(against or ())
         alone = method.name == "plain" and not (method.limit or method.mix or method.original_safe)
         if dp and not (alone and model == dp.name):
@@ -135,22 +137,24 @@ class Models:
         if dp is None or dp.plan is None:
             return generation
         guarantee, near = dp.plan.guarantee(), method.proved_k_max(max_tokens)
+        # Staying near it takes a model that saw the work, so the safe model cannot do the same.
+        decoded = "decoded alike" if near is None else f"sampled plainly{alterations(method)}"
         return replace(
             generation,
             k_max=guarantee.k_max + (near or 0),
             k_kl=guarantee.k_kl if near is None else None,
-            delta=guarantee.delta * math.exp(near or 0),
+            delta=guarantee.delta,
             scope="unlimited" if near is None else "sequence",
             status="proved-if-seed-secret" if self.run and self.run.seeded else "proved",
-            safe_model=f"the training of {dp.name} without the work's unit, averaged over "
-            "its randomness and decoded alike",
+            safe_model=f"the same training as {dp.name}, under the same plan, without the work's "
+            f"unit, averaged over training randomness and {decoded}",
             k_ceiling=None,
             acceptance=None,
         )
 
     def limits(self) -> list[str]:
         """What no k from these models covers."""
-        found = []
+        found = [caveat] if self.run and (caveat := public_caveat(self.run)) else []
         if self.family.name.startswith(_HF):
             found.append(
                 "k covers the fine-tuning data only, not what the model was pretrained on."
@@ -161,6 +165,9 @@ class Models:
                 "shard has no safe model."
             )
         return found
+
+    def _shard(self, name: str) -> int | None:
+        return self._trained[name].shard if name in self._trained else None
 
     def _saw_everything(self, name: str) -> bool:
         return name in self._trained and self._trained[name].method in ("unprotected", "dp-fedavg")
@@ -176,7 +183,11 @@ class Models:
 
 
 def _within_total(method: Method, dp: TrainedModel, max_tokens: int) -> Method:
-    """`method` with the part of its limit that is left once the DP model's own k is paid."""
+    """`method` with the part of its limit that is left once the DP model's own k is paid.
+
+    Every checkpoint r has p(E) ≤ min(1, e^K·r(E)). That lies in [0, 1], so DP bounds its mean by
+    e^ε·e^K·safe(E) + δ.
+    """
     assert dp.plan is not None
     guarantee = dp.plan.guarantee()
     if method.k_max is not None:
@@ -186,15 +197,9 @@ def _within_total(method: Method, dp: TrainedModel, max_tokens: int) -> Method:
                 f"be at least that, not {method.k_max:g}."
             )
         method = replace(method, k_max=method.k_max - guarantee.k_max)
-    near = method.proved_k_max(max_tokens)
-    if near is None:
+    if method.proved_k_max(max_tokens) is None:
         raise InputError(
             f"{dp.name} saw every work, so only a limit on the max divergence from it gives a "
             "guarantee. Set k_max."
-        )
-    if near >= -math.log(guarantee.delta):
-        raise InputError(
-            f"Straying {near:.4g} from {dp.name} multiplies its δ to 1 or more, which promises "
-            f"nothing. Keep k_max below {guarantee.k_max - math.log(guarantee.delta):.4g}."
         )
     return method

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fl_naf.models.family import Family
 
 FORMAT = 1
-TrainingMethod = Literal["public", "unprotected", "safe", "dp-fedavg"]
+TrainingMethod = Literal["public", "unprotected", "safe", "control", "dp-fedavg"]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """`fl-naf generate`, `audit kl` and `audit memorization`, as their user runs them."""
 
 import json
-import math
 import random
 import shlex
+import shutil
 import sys
 import warnings
+from dataclasses import replace
 
 import pytest
-from handmade_run import make_corpus, make_run
+from handmade_run import EVERY_MODEL, make_corpus, make_run
 from tiny_gpt2 import save_tiny
 
 from fl_naf import progress
@@ -19,7 +20,7 @@ from fl_naf.runs import Run
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoding")
-    return make_run(folder / "run", make_corpus(folder / "corpus")).path
+    return make_run(folder / "run", make_corpus(folder / "corpus"), (*EVERY_MODEL, "control")).path
 
 
 @pytest.fixture
@@ -85,9 +86,32 @@ def test_a_dp_model_gives_its_own_guarantee_or_a_chained_one(fl_naf, run):
     assert (alone["k_max"], alone["delta"], alone["scope"]) == (own, 1e-6, "unlimited")
     near = fl_naf(f"generate {run} --against dp-eps2 --k-max 5 --json")
     assert not near["abstained"] and spent(near) <= 5 - own + 1e-9
-    assert (near["k_max"], near["delta"]) == pytest.approx((5, 1e-6 * math.exp(5 - own)))
+    assert (near["k_max"], near["delta"]) == pytest.approx((5, 1e-6))
+    assert "under the same plan" in near["safe_model"] and "sampled plainly" in near["safe_model"]
+    far = fl_naf(f"generate {run} --against dp-eps2 --k-max 30 --json")
+    assert (far["k_max"], far["delta"], far["status"]) == (30, 1e-6, "proved")
     mixed = fl_naf(f"generate {run} --method dp-eps2 --mix 0.5 --mix-with unprotected --json")
     assert (mixed["status"], mixed["scope"]) == ("measured", "sequence")
+
+
+def test_a_kl_limit_is_said_to_hold_on_average(fl_naf, run):
+    text = " ".join(fl_naf(f"generate {run} --against public --k-kl 2").split())
+    assert "proved, on average" in text and "any output" not in text
+
+
+def test_a_proof_comes_with_the_caveat_unless_public_text_had_a_source(fl_naf, run, tmp_path):
+    command = "--method dp-eps2 --max-tokens 2"
+    assert "Public units get no protection" in fl_naf(f"generate {run} {command}")
+    assert "get no protection" in fl_naf(f"generate {run} {command} --json")["limits"][0]
+    other = Run.open(shutil.copytree(run, tmp_path / "run"))
+    replace(other, data=other.data | {"public_source": "hansard.txt"}).save()
+    assert "no protection" not in fl_naf(f"generate {other.path} {command}")
+
+
+def test_the_control_is_no_safe_model_for_shard_1(fl_naf, run):
+    assert fl_naf(f"generate {run} --max-tokens 1 --json")["against"] == ["safe-1", "safe-2"]
+    found = fl_naf(f"generate {run} --against safe-1 --against control --max-tokens 1 --json")
+    assert found["safe_model"].endswith("for works outside shard 1")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +121,6 @@ def test_a_dp_model_gives_its_own_guarantee_or_a_chained_one(fl_naf, run):
         ("--against dp-eps2 --against safe-1", "no safe model"),
         ("--against dp-eps2", "Set k_max"),
         ("--against dp-eps8 --k-max 5", "must be at least"),
-        ("--against dp-eps2 --k-max 30", "promises nothing"),
         ("--against safe-9", "no model 'safe-9'"),
         ("--against safe-1 --against safe-1", "twice"),
         ("--method dp-fedavg", "Say which"),

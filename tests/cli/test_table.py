@@ -7,10 +7,12 @@ import subprocess
 import sys
 import warnings
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 from dp_accounting import GaussianDpEvent
+from scipy import special
 
 from fl_naf import progress
 from fl_naf.accounting import PrivacyPlan, naf_from_event
@@ -18,7 +20,7 @@ from fl_naf.accounting import plan as plans
 from fl_naf.cli.main import main
 from fl_naf.report import write_report
 from fl_naf.report.findings import Findings
-from fl_naf.report.formats import write_tables
+from fl_naf.report.formats import read_rows, write_tables
 from fl_naf.report.rows import Row, with_plan
 from fl_naf.runs.folder import Run, TrainedModel
 
@@ -58,7 +60,9 @@ def run_folder(tmp_path):
     )
     model = TrainedModel("$no^{maths$", "dp-fedavg", 100, 1000, plan=plan)
     Run(tmp_path, {}, True, {"splits": {"public": 12}}, (model,)).save()
-    trained = with_plan(Row(model.name, model.method, loss=5.0), plan, seeded=True)
+    trained = with_plan(
+        Row(model.name, model.method, loss=5.0, caveat="Not for all."), plan, seeded=True
+    )
     write_tables([Row("cp", "cp-delta-max", k_max_per_token=0.1, loss=4.0), trained], tmp_path)
     return tmp_path
 
@@ -82,6 +86,20 @@ def test_a_target_epsilon_is_for_one_unit_and_a_target_k_for_the_group(rows):
     assert by_k["k_kl"] <= 0.48009
 
 
+def test_a_probability_too_small_for_a_float_is_bounded_in_logs(table, rows, tmp_path):
+    # One release with deviation 1/10: the exact bound is Φ(Φ⁻¹(p0) + 10), about 2e-236.
+    setting = "--population 9 --cohort 9 --rounds 9 --delta 1e-6 --noise-multiplier 0.3 --p0 1e-400"
+    exact = special.ndtr(special.ndtri_exp(-400 * math.log(10)) + 10)
+    (row,) = rows(setting)
+    assert row["p0"] == "1e-400"
+    assert 0 < exact <= row["event_bound"] < row["checkpoint_bound"] < 1e-230
+    assert " 1e-400 " in table(setting)[1]
+    (tmp_path / "table.json").write_text(table(f"{setting} --format json")[1])
+    assert read_rows(tmp_path / "table.json")[0].p0 == Decimal("1e-400")
+    (row,) = rows("--given-epsilon 1e-200 --p0 1e-9999999")
+    assert min(row[name] for name in ("event_bound", "checkpoint_bound", "k_kl", "k_renyi")) > 0
+
+
 def test_a_large_delta_is_warned_of_once(rows):
     with pytest.warns(UserWarning, match="1/population") as caught:
         rows("--population 100 --cohort 100 --rounds 5 --delta 0.1 --noise-multiplier 1,2")
@@ -101,6 +119,7 @@ def test_a_run_adds_the_break_even_length_also_to_planned_rows(rows, run_folder)
     assert (measured["k_max_per_token"], trained["loss"]) == (0.1, 5)
     assert (trained["break_even_tokens"], planned["break_even_tokens"]) == (19, 31)
     assert (planned["population"], planned["loss"]) == (10_000, None)
+    assert trained["caveat"] == planned["caveat"] == "Not for all."
 
 
 def test_a_runs_dp_rows_can_be_regrouped(rows, run_folder):
@@ -209,6 +228,8 @@ def test_check_does_not_pass_a_row_that_opacus_cannot_price(table):
         (SETTING, "--epsilon"),
         ("--epsilon 1 --delta 1e-6", "--population, --cohort, --rounds"),
         ("--given-rho 1", "--delta"),
+        ("--given-epsilon 1 --delta 1e-400", "--delta"),
+        *((f"--given-epsilon 1 --p0 {bad}", "--p0") for bad in ("nan", "x", "-1e-400")),
         ("--given-epsilon 1 --rounds 5", "--rounds"),
         ("--given-epsilon 1 --check", "--check"),
         ("--run no-such-folder", "table.json"),

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from handmade_run import UNIT_PREFIX, WORDS, make_corpus, make_run, save_model
+from handmade_run import EVERY_MODEL, UNIT_PREFIX, WORDS, make_corpus, make_run, save_model
 
 from fl_naf import InputError
 from fl_naf.comparison.evaluation import decoders as evaluation_decoders
@@ -15,7 +15,9 @@ from fl_naf.comparison.evaluation import results as evaluation
 from fl_naf.comparison.evaluation import tokens as evaluation_tokens
 from fl_naf.comparison.evaluation.results import evaluate, score
 from fl_naf.decoding import cp_delta, cp_kappa
+from fl_naf.files import read_arrays, write_arrays
 from fl_naf.report import write_report
+from fl_naf.report.findings import Findings
 from fl_naf.units import name_hash, shard_of
 
 
@@ -33,7 +35,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, corpus, little_generation):
-    run = make_run(tmp_path_factory.mktemp("run"), corpus)
+    run = make_run(tmp_path_factory.mktemp("run"), corpus, (*EVERY_MODEL, "control"))
     evaluate(run)
     return run
 
@@ -62,18 +64,24 @@ def recompute(run, units):
     for kappa in run.settings["kappa"]:
         for name, smooth in (("cp-kappa", False), ("cp-kappa-smooth", True)):
             found[f"{name}-{kappa}"] = cp_kappa(found["unprotected"], safe, kappa, smooth).log_probs
-    return found, safe, torch.cat([row[1:] for row in rows])
+    against = dict.fromkeys(found, safe)
+    if "control" in found:
+        against["cp-delta-control"] = pair = torch.stack([safe[0], found.pop("control")])
+        found["cp-delta-control"] = pair.amin(0).log_softmax(1)
+    return found, against, torch.cat([row[1:] for row in rows])
 
 
 def assert_matches(run, part, units):
-    found, safe, targets = recompute(run, units)
+    found, against, targets = recompute(run, units)
     scored = ~torch.isin(targets, torch.tensor(run.family.unscored))
     assert 0 < scored.sum() == part["scored_tokens"] < part["tokens"] == len(targets)
     assert set(found) == set(part["scores"])
     for name, log_p in found.items():
-        at_target = log_p[range(len(targets)), targets]
+        at_target, safe = log_p[range(len(targets)), targets], against[name]
+        words = [n for n in range(log_p.shape[1]) if n not in run.family.unscored]
         expected = {
             "loss": -at_target.mean(),
+            "known_loss": (log_p[:, words].logsumexp(1) - at_target)[scored].mean(),
             "sampled_accuracy": at_target[scored].exp().mean(),
             "accuracy": (log_p.argmax(1) == targets)[scored].double().mean(),
         }
@@ -103,6 +111,20 @@ def test_each_shard_is_scored_on_its_own_units(run, corpus):
     worst = [part["scores"]["cp-delta-max"]["k_max_worst"] for part in results["shards"].values()]
     assert len(worst) == 2
     assert results["train_k"]["cp-delta-max"]["k_max_worst"] == max(worst)
+    assert results["train_k"]["cp-delta-control"]["k_kl"] > 0
+
+
+def test_learning_how_often_words_are_unknown_is_no_gain_on_known_words(tmp_path, corpus):
+    run = make_run(tmp_path, corpus, ("public", "dp-eps8"), test_units=20)
+    arrays, about = read_arrays(run.paths.model("public"), 1)
+    write_arrays(run.paths.model("dp-eps8"), arrays, about)
+    arrays["output.bias"][list(run.family.unscored)] -= 8
+    write_arrays(run.paths.model("public"), arrays, about)
+    evaluate(run)
+    public, dp = Findings(run, results_of(run), 1, 8).rows
+    assert dp.loss < public.loss - 0.5
+    assert dp.known_loss == pytest.approx(public.known_loss, abs=1e-5)
+    assert dp.against_public == "better, but not on known words"
 
 
 def test_three_shards_with_threads_and_ragged_chunks(tmp_path, corpus, monkeypatch):

@@ -12,7 +12,7 @@ from scipy import stats
 from fl_naf.comparison.evaluation.baselines import baseline_scores
 from fl_naf.comparison.evaluation.decoders import decoder_scores, generated_costs
 from fl_naf.comparison.evaluation.summary import Summariser, kappa_reversals
-from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
+from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, KNOWN_LOG_PROB, LOG_PROB, Tokens
 
 # 0 pads, 1 and 2 are words, 3 is unknown and 4 starts.
 FAMILY = SimpleNamespace(pad=0, unscored=(0, 3), vocabulary_size=5)
@@ -21,7 +21,8 @@ MAX, KL, PLAIN, HARD, SMOOTH = range(2, 7)
 
 def one_prompt(models, target, kappas):
     logits = torch.tensor(models, dtype=torch.float64).log()[:, None]
-    return decoder_scores(logits, 2, torch.tensor([target]), kappas)[:, :, 0].numpy()
+    known = torch.ones(len(models[0]), dtype=torch.float64).index_fill(0, torch.tensor(0), 0)
+    return decoder_scores(logits, 2, torch.tensor([target]), kappas, known)[:, :, 0].numpy()
 
 
 def test_decoders_by_hand():
@@ -33,6 +34,8 @@ def test_decoders_by_hand():
     assert np.exp(scores[HARD, [LOG_PROB, K_MAX]]) == pytest.approx([0.75, 2.5])
     assert scores[HARD, K_KL] == pytest.approx(stats.entropy([0, 0.75, 0.25], [0.5, 0.3, 0.2]))
     assert np.exp(scores[SMOOTH, [LOG_PROB, K_MAX]]) == pytest.approx([0.5, 2 / 0.6])
+    # The first token is the unknown word.
+    assert np.exp(scores[[MAX, PLAIN, HARD], KNOWN_LOG_PROB]) == pytest.approx([0.6, 0.75, 0.75])
     assert scores[[PLAIN, HARD, SMOOTH], HIT].tolist() == [0, 1, 1]
 
 
@@ -54,7 +57,7 @@ def test_abstaining_counts_as_wrong_and_has_no_k():
 
 def test_safe_models_that_barely_overlap_keep_a_finite_k():
     logits = torch.tensor([[[0.0, -900.0]], [[-900.0, 0.0]], [[0.0, 0.0]]])
-    scores = decoder_scores(logits, 2, torch.tensor([0]), [1.0])
+    scores = decoder_scores(logits, 2, torch.tensor([0]), [1.0], torch.ones(2).double())
     assert scores[[MAX, SMOOTH], K_MAX, 0].tolist() == pytest.approx([900 - math.log(2)] * 2)
 
 
@@ -78,6 +81,10 @@ def test_baselines_by_hand():
     assert scores["unigram"][HIT].tolist() == [0, 0, 1]
     expected = [(1 + 2 * 2 / 11) / 5, 2 / 11 / 2, (1 + 3 / 11) / 2]
     assert np.exp(scores["bigram"][LOG_PROB]) == pytest.approx(expected)
+    # Tokens 1, 2 and 4 are known, and have 6/11 of the unigram.
+    assert np.exp(scores["unigram"][KNOWN_LOG_PROB]) == pytest.approx(np.array([2, 2, 3]) / 6)
+    known = [(1 + 2 * 6 / 11) / 5, (1 + 6 / 11) / 2, (1 + 6 / 11) / 2]
+    assert np.exp(scores["bigram"][KNOWN_LOG_PROB]) == pytest.approx(np.divide(expected, known))
     assert scores["bigram"][HIT].tolist() == [1, 0, 1]
     assert scores["bigram-any-token"][HIT].tolist() == [0, 0, 1]
 
@@ -86,12 +93,28 @@ def test_intervals_resample_units_and_not_tokens():
     # Half the units are always right, so the error is that of 200 coins, not of 4,000.
     tokens = Tokens(FAMILY, [np.ones((1, 21), int)] * 200)
     right = (tokens.owners % 2).astype(float)
-    scores = np.stack([-right, right])
+    scores = np.stack([-right, right, -right])
     low, high = Summariser(tokens).summary(scores)["accuracy_interval"]
     radius = 1.96 * 0.5 / math.sqrt(200)
     assert (low, high) == pytest.approx((0.5 - radius, 0.5 + radius), abs=0.012)
     gaps = Summariser(tokens).loss_gaps({"a": scores - 0.01, "b": scores})
     assert gaps["a"]["b"] == pytest.approx([0.01, 0.01])
+
+
+def test_a_share_of_the_gap_is_resampled_in_pairs():
+    # Units differ by far more than the gap. One method wins a third of it on every unit, and one
+    # wins all of it on half the units, which is 200 coins.
+    tokens = Tokens(FAMILY, [np.ones((1, 3), int)] * 200)
+    public, half = 5 + tokens.owners % 7, tokens.owners % 2
+    losses = {"public": public, "all": public - 0.3, "third": public - 0.1}
+    losses |= {"coins": public - 0.3 * half, "level": public + 0.3 * (half - 0.5)}
+    scores = {name: -loss[None] * 1.0 for name, loss in losses.items()}
+    found = Summariser(tokens).gap_share_intervals(scores, "public", "all")
+    radius = 1.96 * 0.5 / math.sqrt(200)
+    assert found["third"] == pytest.approx([1 / 3, 1 / 3])
+    assert found["coins"] == pytest.approx([0.5 - radius, 0.5 + radius], abs=0.012)
+    for no_gap in (("all", "public"), ("public", "level"), ("absent", "all")):
+        assert Summariser(tokens).gap_share_intervals(scores, *no_gap) == {}
 
 
 def test_cost_along_generated_text_follows_the_combined_model():

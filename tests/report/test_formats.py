@@ -7,6 +7,7 @@ import math
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ from hypothesis import strategies as st
 
 from fl_naf import InputError
 from fl_naf.report.formats import read_rows, render, write_tables
-from fl_naf.report.layout import round_down, round_up
 from fl_naf.report.rows import Row, with_break_even
+from fl_naf.report.wording import round_down, round_up
 
 UTILITY = {"loss": 4.5, "accuracy": 0.2, "sampled_accuracy": 0.08}
 MEASURED = {"scope": "token", "status": "measured", "safe_model": "each shard's model", **UTILITY}
@@ -102,12 +103,19 @@ def test_text_fits_a_terminal_and_says_what_each_k_means():
     assert line.split()[1:5] == ["8.00", "0.245", "unlimited", "[2]"]
     assert "[2] Proved only while the run's seed stays secret" in text
     assert "not a bound" in text
+    assert "break-even (indicative)" in text
 
 
 def test_rows_with_different_settings_are_told_apart():
     text = render([DP, replace(DP, name="long", mechanism="Banded noise")])
     assert "dp-eps8: Poisson sampling of 100 in 3,000 units, 50 rounds" in text
     assert "long: Banded noise" in text
+
+
+def test_a_table_of_the_first_release_gains_its_caveat():
+    rows = read_rows(Path(__file__).parents[1] / "released" / "format-1" / "run" / "table.json")
+    assert all("get no protection" in row.caveat for row in rows if row.status)
+    assert "under the same plan" in rows[-1].safe_model
 
 
 def test_break_even_compares_like_divergences_and_only_for_one_unit():

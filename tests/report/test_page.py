@@ -2,21 +2,23 @@
 
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from handmade_run import UNIT_PREFIX, make_corpus, make_run
+from handmade_run import EVERY_MODEL, UNIT_PREFIX, make_corpus, make_run
 from lxml import html
 from typer.testing import CliRunner
 
 from fl_naf import InputError
 from fl_naf.cli.main import app
 from fl_naf.comparison.evaluation.results import evaluate
-from fl_naf.report import read_rows, write_report
+from fl_naf.report import read_rows, render, write_report
 from fl_naf.report.answer import answer, overview
 from fl_naf.report.figures import NAMES
 from fl_naf.report.findings import Findings, read_results
@@ -32,7 +34,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, corpus):
     """A run whose report was written with nothing private at hand."""
-    run = make_run(tmp_path_factory.mktemp("run"), corpus)
+    run = make_run(tmp_path_factory.mktemp("run"), corpus, (*EVERY_MODEL, "control"))
     evaluate(run)
     shutil.rmtree(run.path / "private")
     shutil.rmtree(run.path / "models")
@@ -40,14 +42,21 @@ def run(tmp_path_factory, corpus):
     return run
 
 
-def findings_of(run, tokens=1000, k_max=8.0):
+def findings_of(run, tokens=1000, k_max=8.0, **other_losses):
     """The run's findings, with losses and costs that make the right answers plain."""
     results = read_results(run)
     losses = {"unprotected": 4.0, "safe-1": 4.1, "cp-delta-max": 4.2, "dp-eps8": 4.5}
-    losses |= {"dp-eps2": 4.6, "public": 4.7, "cp-kappa-0.5": "inf"}
+    losses |= {"dp-eps2": 4.6, "public": 4.7, "cp-kappa-0.5": "inf", "cp-delta-control": 3}
+    losses |= {name.replace("_", "-"): loss for name, loss in other_losses.items()}
     for name, scores in results["test"]["scores"].items():
         scores["loss"] = losses.get(name, 5.0)
         scores["accuracy"] = 0.9 if name == "public" else 0.1
+    finite = {n: s["loss"] for n, s in results["test"]["scores"].items() if s["loss"] != "inf"}
+    gaps = {
+        a: {b: [x - y - 0.02, x - y + 0.02] for b, y in finite.items()} for a, x in finite.items()
+    }
+    results["test"] |= {"loss_gaps": gaps, "known_loss_gaps": gaps}
+    results["test"]["gap_share_intervals"] = {"dp-eps8": [0.2, 0.4]}
     results["generated"]["cp-delta-max"]["k_max"] = 0.25
     return Findings(run, results, tokens, k_max)
 
@@ -82,6 +91,75 @@ def test_a_measured_winner_says_so_and_names_the_proved_one(run):
     assert all(choice.proved for choice in winners[math.inf])
 
 
+def test_a_lead_within_its_interval_is_not_crowned(run):
+    findings = findings_of(run, dp_eps8=4.69, dp_eps2=4.8)
+    found = answer(findings)
+    assert found.best.row.name == "public"
+    assert "no method does clearly better than public text alone" in found.headline
+    assert "lower by 0.010, no more than the choice of test units explains" in found.paragraphs[2]
+    assert {choice.row.name for choice in overview(findings)[1][math.inf]} == {"public"}
+    verdicts = {row.name: row.against_public for row in findings.rows}
+    assert [verdicts[name] for name in ("dp-eps8", "dp-eps2", "cp-delta-max", "public")] == [
+        *("no better", "worse", "better", None)
+    ]
+    assert re.search("No better in loss than public text alone: .*DP, ε = 8", words_of(findings))
+    assert re.search("than public text alone: .*dp-eps8", render(findings.rows, "markdown"))
+
+
+def test_each_method_has_its_share_of_the_gap(run):
+    findings = findings_of(run)
+    shares = {row.name: row.gap_share for row in findings.rows}
+    expected = {"public": 0, "unprotected": 1, "dp-eps8": 2 / 7, "cp-kappa-0.5": None}
+    assert {name: shares[name] for name in expected} == pytest.approx(expected)
+    assert "wins back 29% of the gap in loss (95% interval: 20% to 40%)" in words_of(findings)
+    assert re.search("dp-eps8 .* 29% +20% to 40% +better", render(findings.rows))
+
+
+@pytest.mark.parametrize("unprotected", [4.69, 4.7, 4.9, "inf"])
+def test_there_is_no_share_without_a_clear_gap(run, unprotected):
+    findings = findings_of(run, unprotected=unprotected)
+    assert {row.gap_share for row in findings.rows} == {None}
+    for text in (words_of(findings), render(findings.rows, "markdown")):
+        assert "no gap to take a share of" in text
+
+
+def test_the_control_is_marked_and_never_ranked(run):
+    findings = findings_of(run, tokens=1, k_max=1000)
+    rows = {row.name: row for row in findings.rows}
+    control, across = rows["cp-delta-control"], rows["cp-delta-max"]
+    assert "control" not in rows
+    assert control.loss == 3 and control not in [choice.row for choice in findings.ranked()]
+    assert (control.safe_model, across.safe_model) == (
+        *("the furthest of safe-1, control", "the furthest of safe-1, safe-2"),
+    )
+    findings.scores["cp-delta-control"]["k_max"] = across.k_max * 0.7
+    findings = replace(findings)
+    for text in (words_of(findings), render(findings.rows, "markdown")):
+        assert "protects nothing in shard 1" in text
+        assert "About 70% of CP-Δ's mean k on test prompts" in text
+
+
+def test_every_claim_says_that_public_units_get_no_protection(run):
+    findings = findings_of(run)
+    assert all("get no protection" in row.caveat for row in findings.rows if row.k_max is not None)
+    for format in ("text", "markdown", "csv", "latex", "json"):
+        assert "Public units get no protection" in " ".join(render(findings.rows, format).split())
+    page = html.fromstring(render_page(findings, {}))
+    blocks = [" ".join(block.text_content().split()) for block in page.xpath("//td|//p|//li")]
+    claims = [text for text in blocks if re.search("proved|may be published", text)]
+    assert len(claims) > 10
+    assert [text for text in claims if "public units" not in text.lower()] == []
+
+
+def test_with_a_public_source_there_is_no_caveat(run):
+    findings = findings_of(replace(run, data=run.data | {"public_source": "hansard.txt"}))
+    for text in (words_of(findings), render(findings.rows), render(findings.rows, "json")):
+        assert "public units get" not in text.lower() and "for public units" not in text
+        assert "hansard.txt" in text
+    [public] = [row for row in findings.rows if row.method == "public"]
+    assert public.safe_model == "itself, as it was trained only on hansard.txt"
+
+
 def test_the_table_carries_each_meaning(run):
     rows = {row.name: row for row in read_rows(run.path / "table.json")}
     results = read_results(run)
@@ -92,6 +170,11 @@ def test_the_table_carries_each_meaning(run):
     assert (dp.scope, dp.status, dp.delta) == ("unlimited", "proved", 1e-6)
     assert dp.k_kl == pytest.approx(4 / (2 * 1.35**2), rel=1e-3)
     assert (cp.scope, cp.status, public.k_max) == ("token", "measured", 0)
+    assert "under the same plan" in dp.safe_model
+    for name in ("loss", "known_loss", "sampled_accuracy", "accuracy"):
+        assert getattr(cp, f"{name}_low") <= getattr(cp, name) <= getattr(cp, f"{name}_high")
+    assert f"{cp.loss_low:.3f} to {cp.loss_high:.3f}" in run.paths.table("md").read_text()
+    assert 0 < cp.train_k_kl < cp.train_k_max
     assert cp.k_max < cp.k_max_p99 <= cp.k_max_worst
     assert dp.break_even_tokens == math.floor(dp.k_max / cp.k_max_per_token) + 1
 
@@ -120,7 +203,7 @@ def test_the_limits_follow_the_run(run):
     assert "seed" not in plain
 
     # With everyone in every round, two trainings are one, and g units divide the noise by g.
-    plan = run.models[-1].plan
+    plan = run.models[-2].plan
     both = replace(plan, noise_multiplier=(4.5**-2 + 1.35**-2) ** -0.5).guarantee()
     assert f"together have k = {nats(both.k_max)} " in plain
     shared = run.data["shared_text"] | {"g": 3, "in_several_shards": 17}
@@ -189,6 +272,12 @@ def test_importing_the_package_is_light():
     heavy = "{'torch', 'flwr', 'matplotlib', 'jinja2'}"
     code = f"import sys, fl_naf.report; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_no_study_config_publishes_a_seed():
+    configs = list((Path(__file__).parents[2] / "experiments" / "study" / "configs").iterdir())
+    assert len(configs) == 4
+    assert not [config.name for config in configs if "seed" in tomllib.loads(config.read_text())]
 
 
 @pytest.mark.slow

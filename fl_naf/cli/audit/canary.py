@@ -65,7 +65,7 @@ def canary(
 def _describe(audit: "CanaryAudit") -> str:
     from fl_naf.audit.canary.estimate import CONFIDENCE
     from fl_naf.audit.canary.run import FALSE_ALARM
-    from fl_naf.report.layout import round_down, round_up
+    from fl_naf.report.wording import round_down, round_up
 
     plan, cut = audit.plan, audit.least_exposed_cut
     setting = (

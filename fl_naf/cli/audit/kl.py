@@ -130,7 +130,7 @@ def kl(
 
 
 def _cells(estimate: "KLEstimate") -> list[str]:
-    from fl_naf.report.layout import round_down, round_up
+    from fl_naf.report.wording import round_down, round_up
 
     k, mark = estimate.k_kl, "~" * estimate.k_kl.approximate
     delta = estimate.delta

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import sparse
 
-from fl_naf.comparison.evaluation.tokens import Tokens
+from fl_naf.comparison.evaluation.tokens import Tokens, known_words
 
 if TYPE_CHECKING:
     from fl_naf.models.family import Family
@@ -20,7 +20,7 @@ _UNITS_PER_BLOCK = 1000
 def baseline_scores(
     family: Family, rows_by_unit: Iterable[np.ndarray], tokens: Tokens
 ) -> dict[str, np.ndarray]:
-    """Fit both baselines to `rows_by_unit`, and give their `LOG_PROB` and `HIT` on `tokens`.
+    """Fit both baselines to `rows_by_unit`, and give their scores on `tokens`.
 
     The unigram adds one to each count. The bigram interpolates with it by Witten and Bell's rule,
     which has nothing to tune. Neither wastes its top-1 guess on a token that is never scored,
@@ -32,6 +32,8 @@ def baseline_scores(
     previous, targets = tokens.previous, tokens.targets
     kinds = np.maximum(np.diff(pairs.indptr), 1)
     bigram = pairs[previous, targets] + kinds[previous] * unigram[targets]
+    known = known_words(family)
+    known_bigram = bigram / (pairs @ known.astype(float) + kinds * (unigram @ known))[previous]
     bigram /= (pairs.sum(axis=1) + kinds)[previous]
 
     def bigram_scores(guessable: np.ndarray) -> np.ndarray:
@@ -42,13 +44,13 @@ def baseline_scores(
             followers = np.append(pairs.indices[seen], commonest)
             weights = np.append(pairs.data[seen], 0) + kinds[token] * unigram[followers]
             guess[token] = followers[(weights * guessable[followers]).argmax()]
-        return np.stack([np.log(bigram), targets == guess[previous]])
+        return np.stack([np.log(bigram), targets == guess[previous], np.log(known_bigram)])
 
-    scored = ~np.isin(np.arange(len(unigram)), family.unscored)
+    log_unigram, hits = np.log(unigram[targets]), targets == (unigram * known).argmax()
     return {
-        "unigram": np.stack([np.log(unigram[targets]), targets == (unigram * scored).argmax()]),
-        "bigram": bigram_scores(scored),
-        "bigram-any-token": bigram_scores(np.ones_like(scored)),
+        "unigram": np.stack([log_unigram, hits, log_unigram - np.log(unigram @ known)]),
+        "bigram": bigram_scores(known),
+        "bigram-any-token": bigram_scores(np.ones_like(known)),
     }
 
 

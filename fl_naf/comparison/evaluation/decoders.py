@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Batch, argmax
+from fl_naf.comparison.evaluation.tokens import (
+    HIT,
+    K_KL,
+    K_MAX,
+    KNOWN_LOG_PROB,
+    LOG_PROB,
+    Batch,
+    argmax,
+)
 from fl_naf.decoding import Combined, Decoder, cp_delta, cp_kappa
 from fl_naf.errors import InputError
 
@@ -25,11 +33,15 @@ _VALUES_PER_CHUNK_ELSEWHERE = 4_000_000
 
 @dataclass(frozen=True)
 class Ensemble:
-    """The safe models by name, and the unprotected model that CP-κ filters, if there is one."""
+    """The safe models by name, and where the run has them, the unprotected model and the control.
+
+    The control is the first safe model trained again, with other randomness.
+    """
 
     safe: dict[str, nn.Module]
     unprotected: dict[str, nn.Module]
     kappas: Sequence[float]
+    control: nn.Module | None = None
 
     def decoders(self) -> dict[str, dict[str, Any]]:
         """The `method` (and `kappa`) of everything that `scores` scores, by name, in its order."""
@@ -40,44 +52,48 @@ class Ensemble:
             for kappa in self.kappas:
                 for method in ("cp-kappa", "cp-kappa-smooth"):
                     found[f"{method}-{kappa:g}"] = {"method": method, "kappa": kappa}
+        if self.control is not None:
+            found["cp-delta-control"] = {"method": "cp-delta-control"}
         return found
 
     @torch.no_grad()
     def scores(self, batch: Batch) -> Tensor:
         """Every decoder's scores on a batch, as [decoder, measure, token]."""
-        safe = [batch.logits(module) for module in self.safe.values()]
-        unprotected = [batch.logits(module) for module in self.unprotected.values()]
-        device, size = safe[0].device, safe[0].shape[1]
+        models = [batch.logits(m) for m in (*self.safe.values(), *self.unprotected.values())]
+        control = None if self.control is None else batch.logits(self.control)
+        device, size = models[0].device, models[0].shape[1]
         step = max(1, _VALUES_PER_CHUNK.get(device.type, _VALUES_PER_CHUNK_ELSEWHERE) // size)
-        targets = batch.targets.to(device)
-        chunks = [
-            decoder_scores(
-                torch.stack([logits[at : at + step] for logits in safe + unprotected]),
-                len(safe),
-                targets[at : at + step],
-                self.kappas,
-            )
-            for at in range(0, len(targets), step)
-        ]
+        targets, known = batch.targets.to(device), batch.known.to(device, torch.float64)
+        chunks = []
+        for at in range(0, len(targets), step):
+            chunk = slice(at, at + step)
+            logits = torch.stack([model[chunk] for model in models])
+            scores = decoder_scores(logits, len(self.safe), targets[chunk], self.kappas, known)
+            if control is not None:
+                pair, diverged = _log_probs(torch.stack([logits[0], control[chunk]]))
+                same_shard = _measure(cp_delta(pair, normalised=True), targets[chunk], known)
+                same_shard[K_MAX:, diverged.any(dim=0)] = math.inf
+                scores = torch.cat([scores, same_shard[None]])
+            chunks.append(scores)
         return torch.cat(chunks, dim=2).float().cpu()
 
 
-def decoder_scores(logits: Tensor, shards: int, targets: Tensor, kappas: Sequence[float]) -> Tensor:
-    """Scores [decoder, measure, prompt] in the order of `Ensemble.decoders`.
+def decoder_scores(
+    logits: Tensor, shards: int, targets: Tensor, kappas: Sequence[float], known: Tensor
+) -> Tensor:
+    """Scores [decoder, measure, prompt] in the order of `Ensemble.decoders`, without the control.
 
     `logits` is [model, prompt, vocabulary]: `shards` safe models, then the unprotected one if
-    there is one. Where a model that it needs has diverged, a decoder is wrong and k is infinite.
+    there is one. `known` is 1 for each known word and otherwise 0. Where a model that it needs
+    has diverged, a decoder is wrong and k is infinite.
     """
-    log_probs = logits.log_softmax(dim=2, dtype=torch.float64)
-    diverged = log_probs[..., 0].isnan()
-    if diverged.any():
-        log_probs[diverged] = -math.inf  # No decoder can then offer any token of it.
+    log_probs, diverged = _log_probs(logits)
     safe = log_probs[:shards]
     plain = [Combined(model, safe, model.new_zeros(len(targets))) for model in log_probs]
-    found = [_measure(model, targets) for model in plain[:shards]]
-    found += [_measure(cp_delta(safe, kind, normalised=True), targets) for kind in ("max", "kl")]
+    combined = [cp_delta(safe, divergence, normalised=True) for divergence in ("max", "kl")]
+    found = [_measure(each, targets, known) for each in (*plain[:shards], *combined)]
     for model in plain[shards:]:
-        found.append(unfiltered := _measure(model, targets))
+        found.append(unfiltered := _measure(model, targets, known))
         for kappa in kappas:
             # Where no token is over the threshold, both kinds of CP-κ are the model itself.
             over = (unfiltered[K_MAX] > kappa).nonzero()[:, 0]
@@ -86,18 +102,29 @@ def decoder_scores(logits: Tensor, shards: int, targets: Tensor, kappas: Sequenc
                 found.append(unfiltered.clone())
                 if len(over):
                     filtered = cp_kappa(own, others, kappa, smooth, normalised=True)
-                    found[-1][:, over] = _measure(filtered, targets[over])
+                    found[-1][:, over] = _measure(filtered, targets[over], known)
     scores = torch.stack(found)
     scores[:, K_MAX:, diverged[:shards].any(dim=0)] = math.inf
     scores[shards + 2 :, K_MAX:, diverged[shards:].any(dim=0)] = math.inf
     return scores
 
 
-def _measure(decoded: Combined, targets: Tensor) -> Tensor:
+def _log_probs(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Float64 log-probabilities, and where a model has diverged. It then offers no token."""
+    log_probs = logits.log_softmax(dim=2, dtype=torch.float64)
+    diverged = log_probs[..., 0].isnan()
+    if diverged.any():
+        log_probs[diverged] = -math.inf
+    return log_probs, diverged
+
+
+def _measure(decoded: Combined, targets: Tensor, known: Tensor) -> Tensor:
     """Scores [measure, prompt]."""
-    scores = decoded.log_probs.new_empty(4, len(targets))
+    scores = decoded.log_probs.new_empty(5, len(targets))
     scores[LOG_PROB] = decoded.log_probs.gather(1, targets[:, None])[:, 0]
     scores[HIT] = (argmax(decoded.probs) == targets) & scores[LOG_PROB].isfinite()
+    among_known = scores[LOG_PROB] - (decoded.probs @ known).log()
+    scores[KNOWN_LOG_PROB] = among_known.nan_to_num(-math.inf, -math.inf, -math.inf)
     scores[K_MAX], scores[K_KL] = decoded.k_max, decoded.k_kl
     scores[K_MAX:].masked_fill_(decoded.log_mass.isneginf(), math.nan)
     return scores

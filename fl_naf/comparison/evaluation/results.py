@@ -74,6 +74,10 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
     parts = {key: _describe(tokens, scores[key]) for key, tokens in samples.items()}
     summariser = Summariser(test)
     parts["test"]["loss_gaps"] = summariser.loss_gaps(scores["test"])
+    parts["test"]["known_loss_gaps"] = summariser.loss_gaps(scores["test"], known=True)
+    parts["test"]["gap_share_intervals"] = summariser.gap_share_intervals(
+        scores["test"], "public", "unprotected"
+    )
     parts["test"]["kappa_reversals"] = kappa_reversals(decoders, scores["test"])
     fitted = train[:_BASELINE_UNITS]
     with task("Counting words for the baselines", len(fitted)) as progress:
@@ -114,7 +118,7 @@ def _score_all(
     Only the ensemble's models are ever in memory together.
     """
     together = run.names("safe") + run.names("unprotected") if run.names("safe") else []
-    alone = [model for model in run.models if model.name not in together]
+    alone = [model for model in run.models if model.name not in together + run.names("control")]
     decoders: dict[str, dict[str, Any]] = {model.name: {"method": model.method} for model in alone}
     scores: dict[str, Scores] = {key: {} for key in samples}
     work = sum(map(len, samples.values())) * (len(alone) + _ENSEMBLE_WORK * bool(together))
@@ -137,6 +141,7 @@ def _score_all(
             {name: run.load(name).to(device) for name in run.names("safe")},
             {name: run.load(name).to(device) for name in run.names("unprotected")},
             run.config.kappa,
+            *(run.load(name).to(device) for name in run.names("control")),
         )
         for key, tokens in samples.items():
             found = over(tokens, ensemble.scores, _ENSEMBLE_WORK)

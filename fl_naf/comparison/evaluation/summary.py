@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, LOG_PROB, Tokens
+from fl_naf.comparison.evaluation.tokens import HIT, K_KL, K_MAX, KNOWN_LOG_PROB, LOG_PROB, Tokens
 
 RESAMPLES = 1000
 _BINS = 40
@@ -34,6 +34,7 @@ class Summariser:
         found: dict[str, Any] = {}
         for name, values, counted in (
             ("loss", -scores[LOG_PROB], np.ones_like(scored)),
+            ("known_loss", -scores[KNOWN_LOG_PROB], scored),
             ("accuracy", scores[HIT], scored),
             ("sampled_accuracy", np.exp(scores[LOG_PROB]), scored),
         ):
@@ -48,21 +49,51 @@ class Summariser:
                     found |= _spread(name, k[answered]) | _histogram(name, k[answered])
         return found
 
-    def loss_gaps(self, scores: dict[str, np.ndarray]) -> dict[str, dict[str, list[float]]]:
+    def loss_gaps(
+        self, scores: dict[str, np.ndarray], *, known: bool = False
+    ) -> dict[str, dict[str, list[float]]]:
         """`gaps[a][b]` is the interval of a's loss minus b's, for each pair with finite losses."""
-        everything = np.ones(len(self._tokens), bool)
-        losses = {
-            name: self._resampled(-values[LOG_PROB], everything)
-            for name, values in scores.items()
-            if np.isfinite(values[LOG_PROB]).all() and self._tokens.units > 1
-        }
+        losses = self._losses(scores, known)
         gaps: dict[str, dict[str, list[float]]] = {}
         for first, second in combinations(losses, 2):
             gaps.setdefault(first, {})[second] = _middle(losses[first] - losses[second])
         return gaps
 
+    def gap_share_intervals(
+        self, scores: dict[str, np.ndarray], public: str, unprotected: str
+    ) -> dict[str, list[float]]:
+        """The interval of each decoder's share of the gap between those two models' losses.
+
+        A resample with no gap counts against both ends, so there is no interval once 2.5% have
+        none.
+        """
+        losses = self._losses(scores, False)
+        if not losses.keys() >= {public, unprotected}:
+            return {}
+        gap = losses[public] - losses[unprotected]
+        found = {}
+        for name, loss in losses.items():
+            shares = (losses[public] - loss) / np.where(gap > 0, gap, 1)
+            low = np.quantile(np.where(gap > 0, shares, -np.inf), 0.025, method="lower")
+            high = np.quantile(np.where(gap > 0, shares, np.inf), 0.975, method="higher")
+            if np.isfinite([low, high]).all():
+                found[name] = [float(low), float(high)]
+        return found
+
+    def _losses(self, scores: dict[str, np.ndarray], known: bool) -> dict[str, np.ndarray]:
+        """Each finite loss on every resample: over all targets, or among known words."""
+        counted = self._tokens.scored | (not known)
+        measure = KNOWN_LOG_PROB if known else LOG_PROB
+        if self._tokens.units < 2 or not counted.any():
+            return {}
+        return {
+            name: self._resampled(-values[measure], counted)
+            for name, values in scores.items()
+            if np.isfinite(values[measure, counted]).all()
+        }
+
     def _interval(self, values: np.ndarray, counted: np.ndarray) -> list[float] | None:
-        if self._tokens.units < 2 or not counted.any() or not np.isfinite(values).all():
+        if self._tokens.units < 2 or not counted.any() or not np.isfinite(values[counted]).all():
             return None
         return _middle(self._resampled(values, counted))
 
@@ -74,10 +105,12 @@ class Summariser:
 
 
 def pooled_k(samples: list[np.ndarray]) -> dict[str, Any]:
-    """The mean, 99th percentile and worst `k_max` over several samples' scores, if they have it."""
-    k = np.concatenate([np.zeros(0), *(scores[K_MAX] for scores in samples if len(scores) > K_MAX)])
-    k = k[~np.isnan(k)]
-    return _spread("k_max", k) if len(k) else {}
+    """The mean, 99th percentile and worst of each k over the samples' scores, if they have it."""
+    k = np.hstack(
+        [np.zeros((2, 0)), *(scores[K_MAX:] for scores in samples if len(scores) > K_MAX)]
+    )
+    k_max, k_kl = k[:, ~np.isnan(k[0])]
+    return _spread("k_max", k_max) | _spread("k_kl", k_kl) if len(k_max) else {}
 
 
 def kappa_reversals(

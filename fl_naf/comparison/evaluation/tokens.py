@@ -21,17 +21,19 @@ if TYPE_CHECKING:
 _LOGITS_PER_BATCH = 3_000_000
 
 # Scores are matrices [measure, token]. The last two rows are there only where k is measured,
-# and are NaN exactly where the decoder abstains.
-LOG_PROB, HIT, K_MAX, K_KL = range(4)
+# and are NaN exactly where the decoder abstains. `KNOWN_LOG_PROB` is the target's log-probability
+# given that the next token is a known word, and means nothing where the target is not one.
+LOG_PROB, HIT, KNOWN_LOG_PROB, K_MAX, K_KL = range(5)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of about one length, and the targets that they really hold."""
+    """Rows of about one length, the targets that they really hold, and `known_words`."""
 
     inputs: Tensor
     real: Tensor
     targets: Tensor
+    known: Tensor
 
     def logits(self, module: nn.Module) -> Tensor:
         """The module's logits for each real target, as [token, vocabulary]."""
@@ -52,7 +54,8 @@ class Tokens:
     owners
         The number of the unit that wrote each target.
     scored
-        Whether each target counts towards accuracy. All count towards loss and k.
+        Whether each target is a known word, and so counts towards accuracy. All count towards
+        loss and k.
     """
 
     def __init__(self, family: Family, rows_by_unit: Iterable[np.ndarray]) -> None:
@@ -71,26 +74,32 @@ class Tokens:
         owners = np.concatenate([nothing, *(np.full(len(row) - 1, n) for n, row in listed)])
         present, self.owners = np.unique(owners, return_inverse=True)
         self.units = len(present)
-        self.scored = ~np.isin(self.targets, list(family.unscored))
+        known = known_words(family)
+        self.scored = known[self.targets]
         self.batches: list[Batch] = []
         first = 0
         while first < len(listed):
             width = len(listed[first][1]) - 1
             count = max(1, _LOGITS_PER_BATCH // (family.vocabulary_size * width))
-            self.batches.append(_batch([row for _, row in listed[first : first + count]]))
+            self.batches.append(_batch([row for _, row in listed[first : first + count]], known))
             first += count
 
     def __len__(self) -> int:
         return len(self.targets)
 
 
-def _batch(rows: list[np.ndarray]) -> Batch:
+def known_words(family: Family) -> np.ndarray:
+    """Whether each token is a word: not the unknown word, the end of a text or padding."""
+    return ~np.isin(np.arange(family.vocabulary_size), family.unscored)
+
+
+def _batch(rows: list[np.ndarray], known: np.ndarray) -> Batch:
     padded = np.full((len(rows), len(rows[0])), -1, np.int64)
     for line, row in zip(padded, rows, strict=True):
         line[: len(row)] = row
     tokens = torch.from_numpy(padded)
     real = tokens[:, 1:] >= 0
-    return Batch(tokens[:, :-1].clamp(min=0), real, tokens[:, 1:][real])
+    return Batch(tokens[:, :-1].clamp(min=0), real, tokens[:, 1:][real], torch.from_numpy(known))
 
 
 def by_hash(units: Iterable[str]) -> list[str]:
@@ -120,13 +129,17 @@ def argmax(values: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def model_scores(module: nn.Module, batch: Batch) -> Tensor:
-    """One model's `LOG_PROB` and `HIT` on a batch. A diverged model is wrong everywhere."""
+def model_scores(module: nn.Module, batch: Batch, *, with_known: bool = True) -> Tensor:
+    """One model's scores on a batch, up to k. A diverged model is wrong everywhere."""
     logits = batch.logits(module).float()
     targets = batch.targets.to(logits.device)
     log_prob = -nn.functional.cross_entropy(logits, targets, reduction="none")
     hit = (argmax(logits) == targets) & ~log_prob.isnan()
-    return torch.stack([log_prob.nan_to_num(-np.inf, neginf=-np.inf), hit.float()]).cpu()
+    scores = [log_prob, hit.float()]
+    if with_known:
+        logits = logits + batch.known.to(logits).log()
+        scores.append(-nn.functional.cross_entropy(logits, targets, reduction="none"))
+    return torch.stack(scores).nan_to_num(-np.inf, neginf=-np.inf).cpu()
 
 
 def score(family: Family, module: nn.Module, rows: np.ndarray) -> dict[str, float]:
@@ -141,9 +154,9 @@ def score(family: Family, module: nn.Module, rows: np.ndarray) -> dict[str, floa
     was_training = module.training
     module.eval()
     try:
-        scores = torch.cat([model_scores(module, batch) for batch in tokens.batches], dim=1)
+        scores = [model_scores(module, batch, with_known=False) for batch in tokens.batches]
     finally:
         module.train(was_training)
-    log_prob, hit = scores.double().numpy()
+    log_prob, hit = torch.cat(scores, dim=1).double().numpy()
     accuracy = hit[tokens.scored].sum() / max(tokens.scored.sum(), 1)
     return {"loss": float(-log_prob.mean()), "accuracy": float(accuracy)}

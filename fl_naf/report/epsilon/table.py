@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class FurtherBounds:
     """Which bounds to give beyond the two k."""
 
     renyi_order: int = 2
-    p0: float = 1e-9
+    p0: float | Decimal = 1e-9
     threshold: float = 1e-3
 
     def added(self, row: Row, guarantee: Guarantee) -> Row:
@@ -84,13 +85,15 @@ def table_rows(
             hint = " For a model trained elsewhere, use --given-epsilon." * (kind == "epsilon")
             raise InputError(f"--{kind.replace('_', '-')} needs {', '.join(missing)}.{hint}")
 
+    # A training planned for the run's data would use the same public units.
+    caveat = next((each.row.caveat for each in found if each.row.status), None)
     requests = [(kind, value) for kind, values in wanted.items() for value in dict.fromkeys(values)]
     with task("Accounting", len(requests)) as progress:
         for kind, value in requests:
             name = f"{_LABELS[kind]}{value!r}".removesuffix(".0")
             name = name.replace("dp-", "planned-") if run else name
             target = value * nats_per_k if kind.startswith("k_") else value
-            found.append(_requested_row(name, kind, target, settings, group))
+            found.append(_requested_row(name, kind, target, settings, group, caveat))
             progress.advance()
     rows = with_break_even(
         further.added(each.row, each.guarantee) if further and each.guarantee else each.row
@@ -128,7 +131,7 @@ def _finished_rows(folder: Path, group: int) -> list[Accounted]:
 
 
 def _requested_row(
-    name: str, kind: str, value: float, settings: Mapping[str, Any], group: int
+    name: str, kind: str, value: float, settings: Mapping[str, Any], group: int, caveat: str | None
 ) -> Accounted:
     if kind.startswith("given_"):
         convert = naf_from_dp if kind == "given_epsilon" else naf_from_zcdp
@@ -139,5 +142,5 @@ def _requested_row(
         plan = PrivacyPlan(**fields)
     else:
         plan = PrivacyPlan.calibrate(**fields, group=1 if kind == "epsilon" else group)
-    row = with_plan(Row(name, "dp-fedavg"), plan, group=group)
+    row = with_plan(Row(name, "dp-fedavg", caveat=caveat), plan, group=group)
     return Accounted(row, plan.guarantee(group), plan)
