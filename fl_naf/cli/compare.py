@@ -15,6 +15,20 @@ def compare(
         list[str] | None,
         typer.Argument(help="A corpus, or what `prepare` takes. Default: the built-in docstrings."),
     ] = None,
+    public: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="Text that is free to use, for the vocabulary and the warm start. Without it, a "
+            "tenth of the data's authors serve, and get no protection.",
+        ),
+    ] = None,
+    population: Annotated[
+        int | None, typer.Option(help="A round number of training units, for DP. [their count]")
+    ] = None,
+    control: Annotated[
+        bool, typer.Option("--control", help="Also measure how much of CP-Δ's k is training noise.")
+    ] = False,
     epsilon: Annotated[str | None, typer.Option(help="One DP model for each. [2,8,32]")] = None,
     delta: Annotated[float | None, typer.Option(help="The DP models' δ. [1e-6]")] = None,
     model: Annotated[str | None, typer.Option(help="small, lstm-4m or hf:NAME. [small]")] = None,
@@ -46,6 +60,9 @@ def compare(
             data or None,
             out,
             config,
+            public_source=public or None,
+            population=population,
+            control=control or None,
             epsilon=epsilons,
             delta=delta,
             model=model,

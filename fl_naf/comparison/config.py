@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from fl_naf.data import read_text
 from fl_naf.errors import InputError
-from fl_naf.runs.settings import TABLES, Count, DPSettings, ModelSettings, Patterns, Settings
+from fl_naf.runs.settings import TABLES, Count, Patterns, Settings
 
 Config = Mapping[str, Any] | str | PathLike[str] | None
 
@@ -64,7 +64,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] != "extra_forbidden":
         wanted = problem["msg"].removeprefix("Input ").replace(" or instance of", " like")
         return f"{name} {wanted}, not {problem['input']!r}."
-    known = {"dp": DPSettings}.get(path[0], ModelSettings) if len(path) > 1 else _Given
+    known = type(Settings().tables()[path[0]]) if len(path) > 1 else _Given
     keys = list(known.model_fields)
     if close := difflib.get_close_matches(path[-1].lower(), keys, 1):
         return f"there is no setting {name!r}. Did you mean {close[0]!r}?"
@@ -74,5 +74,5 @@ def _explain(problem: Mapping[str, Any]) -> str:
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None

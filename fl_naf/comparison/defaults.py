@@ -1,11 +1,11 @@
-"""Default settings for each kind of model, and DP's learning rate.
+"""Default settings for each kind of model, and the learning rate of DP with local steps.
 
-No default reads a protected unit, not even through a count: a safe model whose rounds followed the
-number of units in another shard would depend on that shard. The size of the data is judged by the
-number of `public` units, which are an eighth as many as the `train` units.
+No default of a model without noise reads a protected unit, not even through a count: a safe model
+whose rounds followed the number of units in another shard would depend on that shard.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from fl_naf.accounting import PrivacyPlan
@@ -13,43 +13,107 @@ from fl_naf.errors import InputError
 from fl_naf.models.lstm import PRESETS
 from fl_naf.runs.settings import DPSettings, Settings
 
+Table = dict[str, Any]
+
+# What a value of one of these means depends on the algorithm. A table that sets one, and names no
+# algorithm, is trained by local SGD.
+_LOCAL_SGD_KEYS = {
+    *("client_lr", "batch_size", "local_epochs", "clip_norm", "optimizer", "server_lr", "momentum"),
+    *("clip_quantile", "noise_walk", "whiten"),
+}
+_PASSES = 3
+_NEWTON_PUBLIC_UNITS = 20
+
 # How far noise alone may carry each weight in a whole run: one deviation, for a hidden size of 192.
 _WALK = {"whitened": 0.03, "warm": 0.06, "cold": 0.1}
 _DROWNING = 2.5  # Times the default walk.
 _LONGEST_STEP = 8.0  # How far a round may move the model if all its clipped updates agree.
 
 
-def complete(given: dict[str, Any], public_units: int) -> Settings:
+@dataclass(frozen=True)
+class Sizes:
+    """How many units there are."""
+
+    public: int
+    population: int  # Declared, or else counted. Only DP's plan may follow from it.
+    estimate: int  # Of the training units: declared, or else made without counting them.
+
+
+def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
     """`given`, with a default for every training setting that it leaves open."""
-    lstm = given.get("model", "small") in PRESETS
-    warm_start = given.get("warm_start", lstm and public_units >= 20)
-    population = 8 * public_units
-    rounds = min(max(2 * population // 40, 50), 1500)  # About two passes over the units.
-    plain = {"client_lr": 0.5, "clip_norm": 0.3, "optimizer": "momentum", "momentum": 0.9}
-    dp = {"cohort": min(max(population // 32, 20), 1000), "rounds": 96, "momentum": 0.7}
-    public = {"cohort": 20, "rounds": min(max(public_units // 5, 50), 1000)}
-    # Whitening goes by the warm start. From a weak one the model soon moves on, and then diverges.
-    turns = math.prod(given.get("public", {}).get(key) or value for key, value in public.items())
-    well_started = warm_start and public_units >= 600 and turns >= 3000
-    if given.get("dp", {}).get("whiten", well_started and given.get("model", "small") == "small"):
-        if not (lstm and warm_start):
-            raise InputError("dp.whiten needs one of the LSTMs, and warm_start = true.")
-        cohort = min(max(population // 16, 20), 1000)
-        dp = {"whiten": True, "cohort": cohort, "rounds": 48, "momentum": 0.5, "batch_size": 32}
-    tables: dict[str, dict[str, Any]] = {
-        "public": {**plain, **public, "clip_norm": 0.1, "optimizer": "adam"},
-        "unprotected": {**plain, "cohort": 40, "rounds": rounds},
-        "safe": {**plain, "cohort": 20, "rounds": rounds},
-        "dp": {**plain, **dp, "client_lr": 0.3, "clip_norm": 0.15},
+    lstm = given.get("model", Settings().model) in PRESETS
+    general = {"warm_start": lstm and sizes.public >= 20, **given}
+    settings = Settings.model_validate(general)
+    newton = settings.warm_start and sizes.public >= _NEWTON_PUBLIC_UNITS
+    newton = newton and not given.get("dp", {}).keys() & {"cohort", "rounds"}
+    tables = {}
+    for name, usual, make in (
+        ("public", "pooled", _pooled),
+        ("unprotected", "one-gradient", _one_gradient),
+        ("safe", "one-gradient", _one_gradient),
+        ("dp", "newton" if newton else "local-sgd", _newton),
+    ):
+        table = given.get(name, {})
+        local = not lstm or table.keys() & _LOCAL_SGD_KEYS
+        algorithm = table.get("algorithm", "local-sgd" if local else usual)
+        chosen = (_local_sgd if algorithm == "local-sgd" else make)(name, table, settings, sizes)
+        tables[name] = {"algorithm": algorithm, **chosen, **table}
+    settings = Settings.model_validate(general | tables)
+    if (settings.dp.whiten or settings.dp.algorithm == "newton") and not (
+        lstm and settings.warm_start
+    ):
+        what = "dp.whiten" if settings.dp.whiten else 'dp.algorithm = "newton"'
+        raise InputError(f"{what} needs one of the LSTMs, and warm_start = true.")
+    return settings
+
+
+def _adamw(settings: Settings, rate: float) -> Table:
+    """AdamW at `rate` for `small`. A wider model needs a lower one."""
+    rate = rate * _width_factor(settings) if settings.model in PRESETS else 1e-4
+    return {"optimizer": "adam", "server_lr": round(rate, 5), "client_lr": 1.0}
+
+
+def _pooled(name: str, given: Table, settings: Settings, sizes: Sizes) -> Table:
+    table = {"rounds": 6000, "batch_size": 64, "clip_norm": 1.0, "dropout": 0.2}
+    schedule = {"warmup_rounds": min(given.get("rounds", 6000) // 10, 50), "decay_share": 0.25}
+    return {**_adamw(settings, 0.01), **table, **schedule, "weight_decay": 0.3}
+
+
+def _one_gradient(name: str, given: Table, settings: Settings, sizes: Sizes) -> Table:
+    units = sizes.estimate / (settings.shards if name == "safe" else 1)
+    cohort = given.get("cohort", min(max(round(sizes.estimate / 100), 2), 20))
+    rounds = given.get("rounds", min(max(round(_PASSES * units / cohort), 50), 5000))
+    table = {"cohort": cohort, "rounds": rounds, "batch_size": settings.max_sentences}
+    table |= {"token_power": 1.0, "clip_norm": 5.0, "dropout": 0.1, "weight_decay": 0.1}
+    schedule = {"warmup_rounds": rounds // 10, "decay_share": 0.9}
+    return {**_adamw(settings, 0.004 if settings.warm_start else 0.01), **table, **schedule}
+
+
+def _newton(name: str, given: Table, settings: Settings, sizes: Sizes) -> Table:
+    table = {"cohort": sizes.population, "rounds": 1, "batch_size": settings.max_sentences}
+    steps = {"optimizer": "sgd", "server_lr": 1.0, "decay_share": 0.0}
+    return {**table, **steps, "client_lr": 1.0, "clip_norm": 1.0}
+
+
+def _local_sgd(name: str, given: Table, settings: Settings, sizes: Sizes) -> Table:
+    lstm, units = settings.model in PRESETS, sizes.estimate
+    rounds = min(max(units // 20, 50), 1500)  # About two passes over the units.
+    tables: dict[str, Table] = {
+        "public": {"rounds": min(max(sizes.public // 5, 50), 1000), "clip_norm": 0.1},
+        "unprotected": {"cohort": 40, "rounds": rounds},
+        "safe": {"rounds": rounds},
+        "dp": {"cohort": min(max(units // 32, 20), 1000), "rounds": 96, "momentum": 0.7},
     }
-    for name, table in tables.items():
-        if not lstm:  # A pretrained model needs gentle steps.
-            table |= {"client_lr": 0.02, "optimizer": "sgd"}
-        table |= given.get(name, {})
-        table.setdefault("warmup_rounds", min(table["rounds"] // 10, 10))
-        if name != "dp":
-            table.setdefault("server_lr", _plain_server_lr(table, lstm))
-    return Settings.model_validate({"warm_start": warm_start, **given, **tables})
+    tables["dp"] |= {"client_lr": 0.3, "clip_norm": 0.15}
+    if given.get("whiten"):
+        tables["dp"] |= {"cohort": min(max(units // 16, 20), 1000), "rounds": 48}
+        tables["dp"] |= {"momentum": 0.5, "batch_size": 32}
+    table = {"cohort": 20, "optimizer": "adam" if name == "public" else "momentum", **tables[name]}
+    if not lstm:  # A pretrained model needs gentle steps.
+        table |= {"client_lr": 0.02, "optimizer": "sgd"}
+    table |= given
+    rate = None if name == "dp" else _plain_server_lr(table, lstm)
+    return {**table, "warmup_rounds": min(table["rounds"] // 10, 10), "server_lr": rate}
 
 
 def _plain_server_lr(table: dict[str, Any], lstm: bool) -> float:
@@ -84,7 +148,7 @@ def dp_server_lr(plan: PrivacyPlan, settings: Settings) -> float:
 def drowning_warning(name: str, plan: PrivacyPlan, settings: Settings, rate: float) -> str | None:
     """What to tell a user whose own `server_lr` will let noise drown the model."""
     walk, tolerable = noise_walk(plan, settings.dp, rate), _tolerable_walk(settings)
-    if walk <= _DROWNING * tolerable:
+    if walk <= _DROWNING * tolerable or settings.dp.algorithm == "newton":
         return None
     return (
         f"noise will move every weight of {name} by about {walk:.2g}, where {tolerable:.2g} is "
@@ -96,8 +160,12 @@ def _tolerable_walk(settings: Settings) -> float:
     if settings.model not in PRESETS:
         return 0.002
     start = "whitened" if settings.dp.whiten else "warm" if settings.warm_start else "cold"
-    # Errors in a neuron's inputs add up as the root of their number.
-    return _WALK[start] * math.sqrt(192 / PRESETS[settings.model].hidden)
+    return _WALK[start] * _width_factor(settings)
+
+
+def _width_factor(settings: Settings) -> float:
+    """Errors in a neuron's inputs add up as the root of their number."""
+    return math.sqrt(192 / PRESETS[settings.model].hidden)
 
 
 def _gain(training: DPSettings) -> float:

@@ -24,9 +24,11 @@ from fl_naf.paths import RunPaths
 from fl_naf.report import write_report
 from fl_naf.report.rows import Row
 from fl_naf.runs import Run
+from fl_naf.runs.caveats import public_caveat
 from fl_naf.simulation import LocalGrid
 from fl_naf.simulation.local_grid import core_count
 from fl_naf.simulation.offline import run_offline
+from fl_naf.training.store import Store
 
 
 def compare(
@@ -86,6 +88,8 @@ def _trained(data: Any, out: Path, given: dict[str, Any], grid: Grid | None) -> 
             if not existed:
                 shutil.rmtree(out, ignore_errors=True)
             raise
+        if caveat := public_caveat(run):
+            Store(out).write_notice({"CAVEAT": caveat})
         if not is_trained(run):
             _train(run, grid)
         yield run

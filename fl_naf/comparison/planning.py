@@ -10,6 +10,7 @@ from fl_naf import progress
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults
 from fl_naf.comparison.config import merge
+from fl_naf.comparison.public_text import split_public
 from fl_naf.comparison.source import find_corpus
 from fl_naf.data import Corpus
 from fl_naf.errors import InputError, describe_differences
@@ -21,7 +22,7 @@ from fl_naf.paths import RunPaths
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
 from fl_naf.runs.settings import TABLES, Settings
 from fl_naf.training.weights import match_keys
-from fl_naf.units import name_hash, shard_of
+from fl_naf.units import shard_of
 
 # These change where the work is done, or what is measured afterwards, but no model.
 _CHANGEABLE = {"runtime", "workers", "device", "kappa", "test_units"}
@@ -39,7 +40,7 @@ def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
     corpus, source = find_corpus(data, out, None, given)
     for warning in corpus.summary["warnings"]:
         warnings.warn(warning, stacklevel=1)
-    settings = defaults.complete(given, len(corpus.units("public")))
+    settings = defaults.complete(given, _sizes(corpus, given.get("population")))
     _check_sizes(corpus, settings)
     models = _models(corpus, settings)
     run = Run(out, settings.model_dump(), seed is not None, corpus.summary, models)
@@ -57,14 +58,6 @@ def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
 def stored_seed(run: Run) -> int | None:
     """The run's seed, which only `private/` holds."""
     return read_json(run.paths.source, FORMAT)["seed"]
-
-
-def split_public(corpus: Corpus) -> tuple[list[str], list[str]]:
-    """The public units for the warm start, and the tenth held back for training curves."""
-    units = corpus.units("public")
-    held_back = {unit for unit in units if name_hash("validation", unit) % 10 == 0}
-    held_back = held_back or set(units[1:2])
-    return [unit for unit in units if unit not in held_back], sorted(held_back)
 
 
 def _resume(data: Any, run: Run, given: dict[str, Any], seed: int | None) -> Run:
@@ -98,13 +91,30 @@ def _flattened(settings: Settings) -> dict[str, Any]:
     return flat | {f"{name}.{key}": value for name, table in tables for key, value in table}
 
 
+def _sizes(corpus: Corpus, declared: int | None) -> defaults.Sizes:
+    public, test, train = (len(corpus.units(split)) for split in ("public", "test", "train"))
+    # The splits are hashes of names, so one that no model is protected on tells the size.
+    estimate = 9 * test if corpus.summary.get("public_source") else 8 * public
+    if declared and not declared / 2 <= train <= 2 * declared:
+        raise InputError(
+            f"population is {declared:,}, and the data has {train:,} train units. Declare a round "
+            "figure within a factor of two of that."
+        )
+    return defaults.Sizes(public, declared or train, declared or estimate)
+
+
 def _check_sizes(corpus: Corpus, settings: Settings) -> None:
     train = corpus.units("train")
     shards = Counter(shard_of(unit, settings.shards) for unit in train)
-    smallest = min(shards[shard] for shard in range(1, settings.shards + 1))
+    if len(shards) < settings.shards:
+        raise InputError(
+            f"Too few units: the {len(train):,} train units fill only {len(shards):,} of "
+            f"{settings.shards:,} shards. Lower shards, or use more data."
+        )
+    smallest = min(shards.values())
     limits = {"unprotected": (len(train), "train units"), "safe": (smallest, "units in a shard")}
     if settings.epsilon:
-        limits["dp"] = limits["unprotected"]
+        limits["dp"] = (settings.population or len(train), "train units")
     for table, (count, what) in limits.items():
         if (cohort := getattr(settings, table).cohort) > count:
             raise InputError(
@@ -123,20 +133,23 @@ def _check_sizes(corpus: Corpus, settings: Settings) -> None:
 
 def _models(corpus: Corpus, settings: Settings) -> tuple[TrainedModel, ...]:
     def plain(name: str, method: Any, shard: int | None = None) -> TrainedModel:
-        table = getattr(settings, method)
-        return TrainedModel(name, method, table.cohort, table.rounds, shard, None, table.server_lr)
+        table = settings.safe if shard else getattr(settings, method)
+        rate = table.server_optimizer().learning_rate
+        return TrainedModel(name, method, table.cohort, table.rounds, shard, None, rate)
 
     models = [plain("unprotected", "unprotected")]
     models += [plain(f"safe-{shard}", "safe", shard) for shard in range(1, settings.shards + 1)]
+    models += [plain("control", "control", 1)] if settings.control else []
     if settings.warm_start:
         public = plain("public", "public")
-        models.insert(0, replace(public, cohort=min(public.cohort, len(split_public(corpus)[0]))))
+        most = 0 if settings.public.algorithm == "pooled" else len(split_public(corpus)[0])
+        models.insert(0, replace(public, cohort=min(public.cohort, most)))
     dp = settings.dp
     for epsilon in settings.epsilon:
         name = f"dp-eps{epsilon:g}"
         plan = PrivacyPlan.calibrate(
             epsilon=epsilon,
-            population=len(corpus.units("train")),
+            population=settings.population or len(corpus.units("train")),
             cohort=dp.cohort,
             rounds=dp.rounds,
             clip_norm=dp.clip_norm,
@@ -144,7 +157,7 @@ def _models(corpus: Corpus, settings: Settings) -> tuple[TrainedModel, ...]:
             clip_quantile=dp.clip_quantile,
         )
         rate = dp.server_lr or defaults.dp_server_lr(plan, settings)
-        progress.say(f"{name}: noise multiplier {plan.noise_multiplier:.3g}, server rate {rate:g}")
+        progress.say(f"{name}: noise multiplier {plan.noise_multiplier:.3g}, {plan.describe()}")
         if warning := defaults.drowning_warning(name, plan, settings, rate):
             warnings.warn(warning, stacklevel=1)
         models.append(TrainedModel(name, "dp-fedavg", dp.cohort, dp.rounds, None, plan, rate))

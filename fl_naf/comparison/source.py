@@ -20,6 +20,8 @@ def find_corpus(
 ) -> tuple[Corpus, dict[str, Any]]:
     """The corpus for `data`, and the record of it to keep. `stored` is that of a begun run."""
     fields = {key: settings[key] for key in _READING if settings.get(key)}
+    if settings.get("public_source"):
+        fields["public"] = settings["public_source"]
     if data is None and not stored:
         data = BUILT_IN
     if isinstance(data, list) and len(data) == 1 and isinstance(data[0], str | os.PathLike):
@@ -53,9 +55,13 @@ def _prepare(
     progress.say("Preparing the corpus")
     candidate = place.with_name("candidate")
     try:
+        if stored and Corpus.is_corpus(place):
+            # The rule that admits words may have changed since, and only the text is in question.
+            fields = {**fields, "vocabulary": place / "vocabulary.json"}
         _check_same(prepare(data, candidate, **fields), place.parents[1], stored)
-        shutil.rmtree(place, ignore_errors=True)
-        candidate.rename(place)
+        if not (stored and Corpus.is_corpus(place)):
+            shutil.rmtree(place, ignore_errors=True)
+            candidate.rename(place)
     finally:
         shutil.rmtree(candidate, ignore_errors=True)
     corpus = Corpus.open(place)
@@ -67,13 +73,13 @@ def _check_same(corpus: Corpus, out: Path, stored: dict[str, Any] | None) -> Non
     if stored and corpus.fingerprint != stored["fingerprint"]:
         raise InputError(
             f"{out} was begun on other data than {corpus.summary['source']} now holds. "
-            "Resume it with the data that it began with, or choose another --out."
+            "Resume it with the data that it began with or with --out alone, or choose another."
         )
 
 
 def _signature(data: Any, fields: dict[str, Any]) -> list[Any] | None:
     """Names, sizes and times that show, without reading them, that the sources are unchanged."""
-    sources = data if isinstance(data, list | tuple) else [data]
+    sources = [*(data if isinstance(data, list | tuple) else [data]), *fields.get("public", ())]
     if not all(isinstance(source, str | os.PathLike) for source in sources):
         return None
     signature: list[Any] = [fields]

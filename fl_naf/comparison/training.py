@@ -5,31 +5,29 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from flwr.app import ArrayRecord, MetricRecord
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Result
 
 from fl_naf import progress, wire
 from fl_naf.clients import make_client_app
-from fl_naf.clients.local import LocalSGD
+from fl_naf.clients.local import LocalSGD, usable_device
 from fl_naf.comparison import whitening
-from fl_naf.comparison.evaluation.results import score
-from fl_naf.comparison.evaluation.tokens import by_hash
-from fl_naf.comparison.planning import split_public, stored_seed
+from fl_naf.comparison.planning import stored_seed
+from fl_naf.comparison.public_text import PublicText
+from fl_naf.comparison.warm_start import train_pooled
 from fl_naf.data import Corpus
 from fl_naf.files import read_arrays, write_arrays, write_json
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
 from fl_naf.runs.settings import ModelSettings
-from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, ServerOptimizer, UnitFedAvg
+from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, UnitFedAvg
 from fl_naf.strategies.base import StrategyOptions, UnitStrategy
+from fl_naf.strategies.unit_fedavg import ControlModel
 from fl_naf.training.store import Store
 from fl_naf.training.weights import match_keys
 from fl_naf.units import Split
 
 _CURVE_POINTS = 10
-_CURVE_TOKENS = 6000
 _OVERHEAD_IN_SENTENCES = 4  # What a unit costs besides its text: copying and clipping the model.
 
 
@@ -47,51 +45,60 @@ def is_trained(run: Run) -> bool:
 
 def train_models(run: Run, grid: Grid) -> None:
     """Train whatever is not finished, on nodes that run `run_client_app`."""
-    corpus, seed = run.corpus(), stored_seed(run)
-    warm_units, held_back = split_public(corpus)
-    curves = _Curves(run, corpus, held_back)
-    arrays = ArrayRecord(run.family.build().state_dict())
-    results: dict[str, Result] = {}
-    matrices: dict[str, np.ndarray] = {}
-
-    def start(models: list[TrainedModel], **options: Any) -> None:
-        strategies = {_table(m) if m.shard else m.name: _strategy(run, m, matrices) for m in models}
-        evaluate_fn = {model.name: partial(curves.point, model.rounds) for model in models}
-        parallel = Parallel(strategies, seed=seed, **options)
-        results.update(parallel.start(grid, arrays, evaluate_fn=evaluate_fn).results)
-
-    if public := [model for model in run.models if model.method == "public"]:
-        progress.say(f"Warm start on {len(warm_units):,} public units")
-        work = _work(run, corpus, "public")
-        roster = Roster.pooled({unit: work[unit] for unit in warm_units})
-        start(public, roster=roster, folder=run.paths.warm_start)
-        arrays = results["public"].arrays
-        about = {"method": "public", "publishable": False, "rounds": public[0].rounds}
-        Store(run.path).save_model("public", wire.arrays_of(arrays), about)
-        if run.config.dp.whiten and run.config.epsilon:
-            matrices |= _preconditioner(run, corpus, warm_units)
+    corpus = run.corpus()
+    text, curves = PublicText(run.family, corpus), {}
+    if run.names("public"):
+        curves["public"] = _warm_start(run, grid, corpus, text)
+    start = run.load("public") if run.names("public") else run.family.build()
+    whitened = run.config.dp.whiten and run.config.epsilon
+    matrices = _preconditioner(run, corpus, text.units) if whitened else {}
     work = _work(run, corpus, "train")
-    others = [model for model in run.models if model.method != "public"]
-    progress.say(f"Training {', '.join(model.name for model in others)} on {len(work):,} units")
-    start(others, roster=Roster.pooled(work), folder=run.path)
-    points = {
-        name: {r: dict(metrics) for r, metrics in result.evaluate_metrics_serverapp.items()}
-        for name, result in results.items()
+    models = [model for model in run.models if model.method != "public"]
+    progress.say(f"Training {', '.join(model.name for model in models)} on {len(work):,} units")
+    strategies = {
+        "safe" if m.method == "safe" else m.name: _strategy(run, m, matrices) for m in models
     }
-    write_json(run.paths.curves, {"format": FORMAT, "curves": points})
+    parallel = Parallel(
+        strategies, roster=Roster.pooled(work), folder=run.path, seed=stored_seed(run)
+    )
+    results = parallel.start(
+        grid, ArrayRecord(start.state_dict()), evaluate_fn=_scorers(models, text)
+    )
+    curves |= {name: _curve(result) for name, result in results.results.items()}
+    write_json(run.paths.curves, {"format": FORMAT, "curves": curves})
 
 
-def _table(model: TrainedModel) -> str:
-    return "dp" if model.plan else model.method
+def _warm_start(run: Run, grid: Grid, corpus: Corpus, text: PublicText) -> dict[int, Any]:
+    """Train and store the public model, and return its curve."""
+    (model,) = (model for model in run.models if model.method == "public")
+    file, initial = run.paths.model(model.name), run.family.build()
+    if run.config.public.algorithm == "pooled" and file.exists():
+        return read_arrays(file, FORMAT)[1]["curve"]
+    progress.say(f"Warm start on {len(text.units):,} public units")
+    if run.config.public.algorithm == "pooled":
+        best = train_pooled(initial, text, run.config.public, usable_device(run.config.device))
+        arrays, rounds, curve = best.arrays, best.steps, best.curve
+    else:
+        work = _work(run, corpus, "public")
+        options: dict[str, Any] = {"folder": run.paths.warm_start, "seed": stored_seed(run)}
+        roster = Roster.pooled({unit: work[unit] for unit in text.units})
+        result = (
+            Parallel({model.name: _strategy(run, model, {})}, roster=roster, **options)
+            .start(grid, ArrayRecord(initial.state_dict()), evaluate_fn=_scorers([model], text))
+            .results[model.name]
+        )
+        arrays, rounds, curve = wire.arrays_of(result.arrays), model.rounds, _curve(result)
+    about = {"method": "public", "publishable": False, "rounds": rounds, "curve": curve}
+    Store(run.path).save_model(model.name, arrays, about)
+    return curve
 
 
 def _train_config(run: Run, table: ModelSettings) -> dict[str, Any]:
-    return {
-        "lr": table.client_lr,
-        "batch-size": table.batch_size,
-        "local-epochs": table.local_epochs,
-        "max-examples": run.config.max_sentences,
-    }
+    config = {"lr": table.client_lr, "batch-size": table.batch_size}
+    config |= {"local-epochs": table.local_epochs, "max-examples": run.config.max_sentences}
+    # These are sent only where they are used, as runs that began without them must resume.
+    extras = {"dropout": table.dropout, "token-power": table.token_power}
+    return config | {key: value for key, value in extras.items() if value}
 
 
 def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[str, np.ndarray]:
@@ -103,7 +110,7 @@ def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[s
         keys = list(model.state_dict())
         frozen = match_keys(keys, table.frozen)
         trained = [key for key in keys if key not in frozen]
-        units = by_hash(public_units)[: whitening.UNITS]
+        units = public_units[: whitening.UNITS]
         rows = (run.family.sequences(corpus, unit, sgd.max_examples) for unit in units)
         moments = whitening.second_moments(model, trained, sgd, rows)
         write_arrays(file, whitening.whitening(moments), {"format": FORMAT})
@@ -111,27 +118,20 @@ def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[s
 
 
 def _strategy(run: Run, model: TrainedModel, matrices: Mapping[str, np.ndarray]) -> UnitStrategy:
-    table = run.config.tables()[_table(model)]
+    name = "dp" if model.plan else "safe" if model.shard else model.method
+    table = getattr(run.config, name)
     options: StrategyOptions = {
-        "optimizer": ServerOptimizer(
-            table.optimizer,
-            learning_rate=model.server_lr,
-            momentum=table.momentum,
-            warmup_rounds=table.warmup_rounds,
-            decay_share=table.decay_share,
-        ),
+        "optimizer": table.server_optimizer(model.server_lr),
         "train_config": _train_config(run, table),
         "frozen": table.frozen,
     }
     if model.plan:
         return DPFedAvg(model.plan, preconditioner=matrices, steady_steps=True, **options)
-    plain: dict[str, Any] = {
-        "cohort": model.cohort,
-        "rounds": model.rounds,
-        "clip_norm": table.clip_norm,
-    }
+    plain = {"cohort": model.cohort, "rounds": model.rounds, "clip_norm": table.clip_norm}
+    plain["shuffled_passes"] = table.algorithm == "one-gradient"
     if model.shard:
-        return SafeModels(run.config.shards, **plain, **options)
+        kind = SafeModels if model.method == "safe" else ControlModel
+        return kind(run.config.shards, **plain, **options)
     return UnitFedAvg(**plain, **options)
 
 
@@ -141,24 +141,16 @@ def _work(run: Run, corpus: Corpus, split: Split) -> dict[str, float]:
     return dict(zip(corpus.units(split), work, strict=True))
 
 
-class _Curves:
-    """Loss and accuracy on public units that no model trains on, now and then."""
+def _scorers(models: list[TrainedModel], text: PublicText) -> dict[str, Any]:
+    """For each model, an `evaluate_fn` that scores it on held-back public text, now and then."""
 
-    def __init__(self, run: Run, corpus: Corpus, units: list[str]) -> None:
-        self._family, self._model = run.family, run.family.build().eval()
-        rows: list[np.ndarray] = []
-        for unit in units:
-            rows.extend(run.family.sequences(corpus, unit, 3))
-            if sum(map(len, rows)) >= _CURVE_TOKENS:
-                break
-        self._rows = np.full((len(rows), max(map(len, rows), default=0)), run.family.pad)
-        for padded, row in zip(self._rows, rows, strict=True):
-            padded[: len(row)] = row
-
-    def point(self, rounds: int, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+    def point(rounds: int, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
         due = server_round % max(rounds // _CURVE_POINTS, 1) == 0 or server_round == rounds
-        if not (due and self._rows.size):
-            return None
-        self._model.load_state_dict({k: torch.tensor(wire.decode(a)) for k, a in arrays.items()})
-        metrics = score(self._family, self._model, self._rows)
-        return MetricRecord(dict(metrics)) if np.isfinite(list(metrics.values())).all() else None
+        metrics = text.score(wire.arrays_of(arrays)) if due else None
+        return MetricRecord(dict(metrics)) if metrics else None
+
+    return {model.name: partial(point, model.rounds) for model in models}
+
+
+def _curve(result: Any) -> dict[int, dict[str, Any]]:
+    return {r: dict(metrics) for r, metrics in result.evaluate_metrics_serverapp.items()}

@@ -4,15 +4,22 @@ A default here is what a stored run that lacks the key was trained with, so it n
 a new run gets is chosen in `fl_naf.comparison.defaults`.
 """
 
+import os
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from fl_naf.training.optimizer import ServerOptimizer
+
 TABLES = ("public", "unprotected", "safe", "dp")
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _paths(value: object) -> list[object]:
+    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in _listed(value)]
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -38,12 +45,39 @@ class ModelSettings(_Strict):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     warmup_rounds: Annotated[int, Field(ge=0)] = 0
     decay_share: Annotated[float, Field(ge=0, le=1)] = 0.3
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    token_power: Annotated[float, Field(ge=0, le=1)] = 0.0
     frozen: Patterns = []
+
+    def server_optimizer(self, rate: float | None = None) -> ServerOptimizer:
+        """The optimiser, at `rate` if one was worked out for the model."""
+        return ServerOptimizer(
+            self.optimizer,
+            rate or self.server_lr or 1.0,
+            self.momentum,
+            warmup_rounds=self.warmup_rounds,
+            decay_share=self.decay_share,
+            weight_decay=self.weight_decay,
+        )
+
+
+class PublicSettings(ModelSettings):
+    """The warm start's. Pooled, it has no cohort, and `rounds` is the most steps."""
+
+    algorithm: Literal["local-sgd", "pooled"] = "local-sgd"
+
+
+class PlainSettings(ModelSettings):
+    """Those of the unprotected model, or of the safe ones."""
+
+    algorithm: Literal["local-sgd", "one-gradient"] = "local-sgd"
 
 
 class DPSettings(ModelSettings):
-    """The same for the DP models. Without `server_lr`, each ε gets a rate that suits its noise."""
+    """The DP models'. Without `server_lr`, each ε gets a rate that suits its noise."""
 
+    algorithm: Literal["local-sgd", "newton"] = "local-sgd"
     clip_quantile: Annotated[float, Field(gt=0, lt=1)] | None = None
     noise_walk: Positive | None = None
     whiten: bool = False
@@ -55,11 +89,14 @@ class Settings(_Strict):
     model: str = "small"
     epsilon: Annotated[list[Positive], BeforeValidator(_listed)] = [2.0, 8.0, 32.0]
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-6
-    shards: Annotated[int, Field(ge=2)] = 2
+    shards: Annotated[int, Field(ge=2, le=10**6)] = 2
     kappa: Annotated[list[Annotated[float, Field(ge=0)]], BeforeValidator(_listed)] = [1, 3, 5, 7]
     max_sentences: Count = 32
     test_units: Count = 400
     warm_start: bool = False
+    population: Count | None = None
+    control: bool = False
+    public_source: Annotated[list[str], BeforeValidator(_paths)] = []
     unit_field: str | None = None
     text_field: str | None = None
     encoding: str | None = None
@@ -69,9 +106,9 @@ class Settings(_Strict):
     runtime: Literal["local", "flower"] = "local"
     workers: Count | None = None
     device: str = "cpu"
-    public: ModelSettings = ModelSettings()
-    unprotected: ModelSettings = ModelSettings()
-    safe: ModelSettings = ModelSettings()
+    public: PublicSettings = PublicSettings()
+    unprotected: PlainSettings = PlainSettings()
+    safe: PlainSettings = PlainSettings()
     dp: DPSettings = DPSettings()
 
     def tables(self) -> dict[str, ModelSettings]:

@@ -19,6 +19,9 @@ class UnitFedAvg(UnitStrategy):
         The largest joint norm of one unit's update. By default there is none.
     rounds
         This model's own number of rounds.
+    shuffled_passes
+        Take every unit once, in a shuffled order, before any comes again. Otherwise each cohort is
+        drawn afresh.
     **options
         As for `DPFedAvg`.
     """
@@ -31,9 +34,10 @@ class UnitFedAvg(UnitStrategy):
         *,
         clip_norm: float | None = None,
         rounds: int | None = None,
+        shuffled_passes: bool = False,
         **options: Unpack[StrategyOptions],
     ) -> None:
-        super().__init__(_plain_spec(cohort, rounds, clip_norm), options)
+        super().__init__(_plain_spec(cohort, rounds, clip_norm, shuffled_passes), options)
 
 
 class SafeModels(UnitStrategy):
@@ -48,7 +52,7 @@ class SafeModels(UnitStrategy):
         How many models.
     cohort
         Units drawn from each shard for each round, or the whole shard if it is smaller.
-    clip_norm, rounds, **options
+    clip_norm, rounds, shuffled_passes, **options
         As for `UnitFedAvg`.
     """
 
@@ -62,9 +66,10 @@ class SafeModels(UnitStrategy):
         cohort: int,
         clip_norm: float | None = None,
         rounds: int | None = None,
+        shuffled_passes: bool = False,
         **options: Unpack[StrategyOptions],
     ) -> None:
-        super().__init__(_plain_spec(cohort, rounds, clip_norm), options)
+        super().__init__(_plain_spec(cohort, rounds, clip_norm, shuffled_passes), options)
         self._shards = check_count("shards", shards, at_least=2)
 
     def _specs(self, name: str) -> dict[str, ModelSpec]:
@@ -75,10 +80,20 @@ class SafeModels(UnitStrategy):
         }
 
 
-def _plain_spec(cohort: int, rounds: int | None, clip_norm: float | None) -> ModelSpec:
+class ControlModel(SafeModels):
+    """The first safe model again, with other cohorts and batches: it shows training noise."""
+
+    def _specs(self, name: str) -> dict[str, ModelSpec]:
+        return {name: replace(super()._specs(name)[f"{name}-1"], method="control")}
+
+
+def _plain_spec(
+    cohort: int, rounds: int | None, clip_norm: float | None, passes: bool
+) -> ModelSpec:
     return ModelSpec(
         "unprotected",
         check_count("cohort", cohort),
         None if rounds is None else check_count("rounds", rounds, at_least=0),
         None if clip_norm is None else check_number("clip_norm", clip_norm, above=0),
+        shuffled_passes=passes,
     )

@@ -57,6 +57,15 @@ class Randomness:
         draws = self.draws(server_round, members, purpose)
         return members.at(np.sort(np.argpartition(draws, size)[:size]))
 
+    def next_in_pass(self, server_round: int, members: Members, size: int) -> list[str]:
+        """The round's share, of at most `size` units, of a pass over all in a shuffled order."""
+        count = len(members.names)
+        rounds = -(-count // size)
+        passes, turn = divmod(server_round - 1, rounds)
+        first, end = turn * count // rounds, (turn + 1) * count // rounds
+        order = np.argpartition(self.draws(passes, members, "pass"), (first, end - 1))
+        return members.at(np.sort(order[first:end]))
+
     def noise(self, server_round: int) -> np.random.Generator:
         """The generator of one round's noise."""
         key = self._derive("noise", server_round) if self.seeded else secrets.token_bytes(16)

@@ -26,7 +26,10 @@ def draw_cohort(model: ModelInTraining, members: Members) -> list[str]:
     """The next round's units: those that the plan lets in or, with no plan, a fixed number."""
     spec, server_round = model.spec, model.state.completed + 1
     if spec.plan is None:
-        return model.randomness.fixed_cohort(server_round, members, int(spec.cohort))
+        draw = (
+            model.randomness.next_in_pass if spec.shuffled_passes else model.randomness.fixed_cohort
+        )
+        return draw(server_round, members, int(spec.cohort))
     draws = model.randomness.draws(server_round, members)
     return members.at(spec.plan.takes_part(server_round, draws).nonzero()[0])
 

@@ -23,7 +23,7 @@ _ALWAYS_NAMED = {
 class ModelSpec:
     """One model's settings. A DP model takes its cohort, rounds and clip norm from its `plan`."""
 
-    method: Literal["unprotected", "safe", "dp-fedavg"]
+    method: Literal["unprotected", "safe", "control", "dp-fedavg"]
     cohort: float
     rounds: int | None
     clip_norm: float | None
@@ -35,6 +35,7 @@ class ModelSpec:
     preconditioner: Mapping[str, ArrayLike] = field(default_factory=dict, compare=False)
     steady_steps: bool = False
     server_step: ServerStep | None = field(default=None, compare=False)
+    shuffled_passes: bool = False
     seed: int | None = None
     twin: int = 0  # Tells apart the models of one run whose other settings are all equal.
     fraction_evaluate: float = 0.0
@@ -49,8 +50,8 @@ class ModelSpec:
             flat["noise"] = self.plan.kind
         flat |= {"shard": self.shard, "frozen": self.frozen, "twin": self.twin}
         flat |= {"preconditioned": sorted(self.preconditioner)} if self.preconditioner else {}
-        flat |= {"steady_steps": True} if self.steady_steps else {}
-        flat |= {"server_step": True} if self.server_step else {}
+        options = ("steady_steps", "server_step", "shuffled_passes")
+        flat |= {option: True for option in options if getattr(self, option)}
         flat |= {f"optimizer.{key}": value for key, value in _named(self.optimizer).items()}
         flat |= {f"train_config.{key}": value for key, value in self.train_config.items()}
         return json.loads(json.dumps(flat, default=repr, sort_keys=True), parse_int=_as_float)

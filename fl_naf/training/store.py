@@ -27,7 +27,7 @@ text behind the initial weights, the vocabulary or a preconditioner.
 The folder ../private holds data and secrets: never share it.
 
 """
-_VERDICT = re.compile(r"^(.+\.(?:safetensors|json)): (.*)$", re.MULTILINE)
+_VERDICT = re.compile(r"^(.+\.safetensors|CAVEAT): (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Store:
         self.write_notice({file.name: verdict})
 
     def write_notice(self, verdicts: Mapping[str, str]) -> None:
-        """Write `models/README.txt`, with `verdicts` over those that it has, by file."""
+        """Write `models/README.txt`, with `verdicts` over those that it has."""
         if not self._paths:
             return
         notice = self._paths.notice

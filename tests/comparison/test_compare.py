@@ -146,3 +146,49 @@ def test_a_folder_of_other_things_is_left_alone(data, tmp_path):
 def test_a_rate_that_noise_will_drown_is_warned_of(data, tmp_path):
     with pytest.warns(UserWarning, match="may diverge"):
         train(data, tmp_path, {"dp": {"server_lr": 50}}, **{**SHORT, "rounds": 1, "epsilon": 2})
+
+
+def test_the_notice_says_that_public_authors_get_no_protection(data, tmp_path, command):
+    free = tmp_path / "free.txt"
+    free.write_text("The parser leaks a warning, and my loop blocks.\n\n" * 900)
+    short = {**SHORT, "rounds": 1, "epsilon": 8}
+    train(data, tmp_path / "hashed", **short)
+    train(data, tmp_path / "given", public_source=free, **short)
+    notices = [(tmp_path / n / "models/README.txt").read_text() for n in ("hashed", "given")]
+    assert all("dp-eps8.safetensors: may be published" in notice for notice in notices)
+    assert ["no protection" in text for text in notices] == [True, False]
+
+    run = Run.open(tmp_path / "given")
+    assert not any("author" in unit for unit in run.corpus().units("public"))
+    assert "cache" not in run.paths.vocabulary.read_text()
+    status, _, message = command("--out", tmp_path / "hashed", "--public", free)
+    assert status == 2 and "public_source was []" in message
+
+
+def test_with_a_declared_population_one_author_changes_no_plan(tmp_path):
+    pairs = list(records())
+    gone = next(unit for unit, _ in pairs if split_of(unit) == "train")
+    short = {**SHORT, "rounds": 1, "epsilon": 8, "population": 100}
+    whole = train(pairs, tmp_path / "whole", **short)
+    less = train([pair for pair in pairs if pair[0] != gone], tmp_path / "less", **short)
+    assert (whole.models, whole.settings) == (less.models, less.settings)
+    assert whole.models[-1].plan.sampling_rate == 0.06
+    with pytest.raises(InputError, match="population is 1,000, and the data has"):
+        train(pairs, tmp_path / "far", **{**short, "population": 1000})
+
+
+def test_the_control_is_shard_one_again_with_other_randomness(data, tmp_path):
+    run = train(data, tmp_path, **{**SHORT, "cohort": 5}, control=True)
+    assert [(m.method, m.shard) for m in run.models if m.name == "control"] == [("control", 1)]
+    assert run.names("safe") == ["safe-1", "safe-2"]
+
+    def rewritten(unit, text):
+        return unit, "Zebras." if split_of(unit) == "train" and shard_of(unit, 2) == 2 else text
+
+    other = [rewritten(*pair) for pair in records()]
+    train(other, tmp_path / "other", **{**SHORT, "cohort": 5}, control=True)
+    ours, theirs = (
+        {n: w["output.bias"] for n, w in weights(f).items()} for f in (tmp_path, tmp_path / "other")
+    )
+    assert np.array_equal(ours["control"], theirs["control"])
+    assert not np.allclose(ours["control"], ours["safe-1"])

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults
 from fl_naf.comparison.config import read_settings
 
+SIZES = defaults.Sizes(public=2000, population=16_098, estimate=16_000)
 CONFIG = 'model = "lstm-4m"\nrounds = 9\n\n[dp]\nrounds = 4\nclip_norm = 1\n'
 
 
@@ -39,6 +41,9 @@ def test_a_config_reads_the_same_however_it_was_saved(encoding, tmp_path):
         ("delta = inf", "delta should be a finite number"),
         ("dp = 3", "dp should be"),
         ("delta = 0,5", "not valid TOML"),
+        pytest.param("a = " + "[" * 5000, "not valid TOML", id="nested"),
+        ("shards = 100000000000000000000000", "shards should be less than"),
+        ("[dp]\nalgorithm = 'pooled'", "dp.algorithm should be 'local-sgd' or 'newton'"),
     ],
 )
 def test_a_mistake_in_a_config_is_named(text, named, tmp_path):
@@ -48,7 +53,7 @@ def test_a_mistake_in_a_config_is_named(text, named, tmp_path):
 
 
 def test_the_default_rate_keeps_the_walk_the_same_whatever_the_noise():
-    settings = defaults.complete({"dp": {"momentum": 0.9, "optimizer": "momentum"}}, 2000)
+    settings = defaults.complete({"dp": {"momentum": 0.9, "optimizer": "momentum"}}, SIZES)
     shared = {"population": 16_000, "cohort": 100, "rounds": 100, "clip_norm": 0.3, "delta": 1e-6}
     quiet, loud = (PrivacyPlan(noise_multiplier=z, **shared) for z in (1, 4))
     assert defaults.noise_walk(quiet, settings.dp, 2) == pytest.approx(2 / 0.1 * 0.3 / 100 * 10)
@@ -61,21 +66,34 @@ def test_the_shipped_configs_are_valid():
     files = [*root.glob("configs/*.toml"), *root.glob("study/configs/lstm-*.toml")]
     assert len(files) >= 3
     for file in files:
-        assert defaults.complete(read_settings(file, {}), 2000).dp.rounds
+        assert defaults.complete(read_settings(file, {}), SIZES).dp.rounds
 
 
 @pytest.mark.parametrize(
-    ("given", "public_units", "whitened"),
+    ("given", "algorithms"),
     [
-        ({}, 750, True),
-        ({}, 135, False),
-        ({"public": {"rounds": 400}}, 135, False),
-        ({"public": {"rounds": 3}}, 2000, False),
-        ({"warm_start": False}, 2000, False),
-        ({"model": "lstm-4m"}, 2000, False),
-        ({"dp": {"whiten": False}}, 2000, False),
-        ({"dp": {"whiten": True}}, 135, True),
+        ({}, "pooled one-gradient one-gradient newton"),
+        ({"model": "lstm-4m"}, "pooled one-gradient one-gradient newton"),
+        ({"warm_start": False}, "pooled one-gradient one-gradient local-sgd"),
+        ({"model": "hf:any"}, "local-sgd local-sgd local-sgd local-sgd"),
+        ({"rounds": 9}, "pooled one-gradient one-gradient local-sgd"),
+        ({"safe": {"server_lr": 3}}, "pooled one-gradient local-sgd newton"),
+        ({"dp": {"local_epochs": 2}}, "pooled one-gradient one-gradient local-sgd"),
+        ({"public": {"clip_norm": 1}}, "local-sgd one-gradient one-gradient newton"),
+        (
+            {"safe": {"server_lr": 0.1, "algorithm": "one-gradient"}},
+            "pooled one-gradient one-gradient newton",
+        ),
     ],
 )
-def test_whitening_is_the_default_only_after_a_strong_warm_start(given, public_units, whitened):
-    assert defaults.complete(given, public_units).dp.whiten == whitened
+def test_a_table_that_sets_a_key_of_local_sgd_is_trained_by_it(given, algorithms):
+    tables = defaults.complete(read_settings(given, {}), SIZES).tables()
+    assert [table.algorithm for table in tables.values()] == algorithms.split()
+
+
+def test_the_default_rounds_make_three_passes_whatever_the_exact_count():
+    settings = defaults.complete({}, SIZES)
+    assert settings.unprotected.rounds * settings.unprotected.cohort == 3 * 16_000
+    assert settings.safe.rounds * settings.safe.cohort == 3 * 8_000
+    other = defaults.complete({}, replace(SIZES, population=17))
+    assert (other.safe, other.public) == (settings.safe, settings.public)

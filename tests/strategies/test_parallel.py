@@ -149,3 +149,16 @@ def test_legacy_clients_are_driven_unchanged():
 def test_bad_arguments_are_refused_by_name(make, named):
     with pytest.raises(InputError, match=named):
         make()
+
+
+def test_shuffled_passes_take_every_unit_once_before_any_comes_again():
+    turns = []
+    app = stock_app(
+        lambda index, arrays, config: turns.append((config["server-round"], index)) or arrays
+    )
+    UnitFedAvg(4, rounds=6, shuffled_passes=True, seed=1).start(grid_of(app, 11), record(w=[0.0]))
+    cohorts = [[index for at, index in turns if at == server_round] for server_round in range(1, 7)]
+    assert sorted(map(len, cohorts)) == [3, 3, 4, 4, 4, 4]
+    for one_pass in (cohorts[:3], cohorts[3:]):
+        assert sorted(index for cohort in one_pass for index in cohort) == list(range(11))
+    assert cohorts[:3] != cohorts[3:]

@@ -1,0 +1,57 @@
+"""The public units of a run: those that are trained on, and a tenth held back to judge by."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from fl_naf.comparison.evaluation.tokens import by_hash, score
+from fl_naf.data import Corpus
+from fl_naf.models import Family
+from fl_naf.units import name_hash
+
+_HELD_BACK_ROWS, _HELD_BACK_ROWS_A_UNIT = 800, 16
+
+
+def split_public(corpus: Corpus) -> tuple[list[str], list[str]]:
+    """The public units for the warm start, and those held back."""
+    units = corpus.units("public")
+    held_back = {unit for unit in units if name_hash("validation", unit) % 10 == 0}
+    held_back = held_back or set(units[1:2])
+    return [unit for unit in units if unit not in held_back], sorted(held_back)
+
+
+class PublicText:
+    """The public units' token rows, and a model's score on the held-back ones."""
+
+    def __init__(self, family: Family, corpus: Corpus) -> None:
+        self._family, self._corpus = family, corpus
+        self.units, self.held_back_units = map(by_hash, split_public(corpus))
+
+    def rows(self, units: Iterable[str], most: int, most_a_unit: int | None = None) -> np.ndarray:
+        """The rows of one unit after another, `most` in all."""
+        rows: list[np.ndarray] = []
+        for unit in units:
+            rows.extend(self._family.sequences(self._corpus, unit, most_a_unit)[: most - len(rows)])
+            if len(rows) >= most:
+                break
+        return np.array(rows, np.int64)
+
+    def score(self, arrays: Mapping[str, np.ndarray]) -> dict[str, float] | None:
+        """A model's held-back `loss` and `accuracy`. None if it diverged, or there is no text."""
+        if not self._held_back.size:
+            return None
+        self._model.load_state_dict({key: torch.tensor(array) for key, array in arrays.items()})
+        metrics = score(self._family, self._model, self._held_back)
+        return metrics if np.isfinite(list(metrics.values())).all() else None
+
+    @cached_property
+    def _held_back(self) -> np.ndarray:
+        # A tiny Hugging Face sample costs as much as a large one of the LSTMs.
+        most = _HELD_BACK_ROWS if self._family.words else _HELD_BACK_ROWS // 16
+        return self.rows(self.held_back_units, most, _HELD_BACK_ROWS_A_UNIT)
+
+    @cached_property
+    def _model(self) -> torch.nn.Module:
+        return self._family.build().eval()
