@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fl_naf.data.intake import printable
+from fl_naf.data.records import printable
 
 _ORIGINS = {
     "public": "counted over the public split",

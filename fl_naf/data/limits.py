@@ -1,5 +1,8 @@
 """How much a source may ask of the machine, and the refusals beyond that."""
 
+import shutil
+from pathlib import Path
+
 from fl_naf.errors import InputError
 
 MAX_RECORD = 1 << 24
@@ -16,11 +19,11 @@ FREE_EXPANSION = 1 << 26
 MAX_MEMBERS = 1_000_000
 
 
-def too_long() -> InputError:
-    """The refusal of a record above `MAX_RECORD`."""
+def too_long(limit: int = MAX_RECORD) -> InputError:
+    """The refusal of a record or document above `limit`."""
     return InputError(
-        f"A record is longer than the limit of {MAX_RECORD:,} characters. "
-        "Split it into several records with the same unit."
+        f"A record or JSON document is longer than the limit of {limit:,} characters. "
+        "Split it into several records with the same unit, as in JSON Lines."
     )
 
 
@@ -35,4 +38,13 @@ def check_expansion(packed: int, unpacked: int) -> None:
         raise InputError(
             f"It expands to over {MAX_EXPANSION} times its size, which is the limit. "
             "If you trust it, unpack it yourself and give the result."
+        )
+
+
+def check_space(folder: Path, needed: int, work: str) -> None:
+    """Refuse `work` if the disk of `folder` has less than `needed` bytes free."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"{work} needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free in "
+            f"{folder}. Make room, or choose a larger disk."
         )

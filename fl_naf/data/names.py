@@ -20,6 +20,7 @@ _NOBODY = frozenset(
     ("", "-", "NaN", "nan", "NULL", "null", "None", "NA", "N/A", "n/a", "#N/A", "<NA>", "\\N")
 ) | {"[deleted]"}
 _INVISIBLE = re.compile("[\0-\x08\x0e-\x1b\x7f\xad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")
+_PLAIN = re.compile(r"[1-9][0-9]{0,99}|[A-Za-z][A-Za-z0-9_@.-]{0,99}")
 _QUOTED = re.compile(r"""=?"(.*)"|'(.*?)'?""")
 _WHOLE = re.compile(r"([+-]?)(\d+)(?:[.,](?:0{1,2}|0{4,}))?")
 _GROUPED = re.compile(r"([+-]?)([1-9]\d{0,2}([,.' ’])\d{3}(?:\3\d{3})*)(?:(?!\3)[.,]0+)?")
@@ -31,7 +32,8 @@ _REMEDY = "Export the ids again, as text or whole numbers."
 def unit_name(value: object) -> str | None:
     """The name of the unit that `value` stands for, or None if it names no single author."""
     if type(value) is str:
-        name = value if _is_plain_number(value) else _from_text(value)
+        name = value.lower() if _PLAIN.fullmatch(value) else _from_text(value)
+        name = "" if value in _NOBODY else name
     elif value is None:
         return None
     elif isinstance(value, Integral) and not isinstance(value, bool):
@@ -54,10 +56,6 @@ def unit_name(value: object) -> str | None:
     return None if name in ("", "-1") else name
 
 
-def _is_plain_number(text: str) -> bool:
-    return text.isascii() and text.isdigit() and text[0] != "0" and len(text) <= MAX_NAME
-
-
 def _from_fraction(value: Real | Decimal) -> str:
     number = float(value)
     if not math.isfinite(number):
@@ -75,8 +73,9 @@ def _from_text(text: str) -> str:
     if len(text) > MAX_NAME:
         raise InputError(f"A unit's name is over {MAX_NAME:,} characters. Check --unit-field.")
     text = text.encode(errors="backslashreplace").decode()
-    with suppress(UnicodeError):  # UTF-8 that a spreadsheet opened as Windows-1252
-        text = text.encode("cp1252").decode()
+    for code_page in ("cp1252", "cp1250"):  # UTF-8 that was read as one of Windows' encodings
+        with suppress(UnicodeError):
+            text = text.encode(code_page).decode()
     text = " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).split())
     if quoted := _QUOTED.fullmatch(text):
         text = (quoted[1] or quoted[2] or "").strip()

@@ -105,9 +105,7 @@ def test_a_very_long_cell_is_read_whole():
 
 def test_an_author_saved_in_two_encodings_is_one_unit():
     content = "author,text\nJosé,one\n".encode() + "José,two\n".encode("cp1252")
-    found, summary = read("a.csv", content)
-    assert found == {"josé": ["one", "two"]}
-    assert "Windows-1252" in summary["warnings"][0]
+    assert read("a.csv", content)[0] == {"josé": ["one", "two"]}
 
 
 @pytest.mark.parametrize(
@@ -116,14 +114,22 @@ def test_an_author_saved_in_two_encodings_is_one_unit():
         ("cp1251", "Привет, мир"),
         ("gbk", "你好世界"),
         ("cp932", "こんにちは"),
-        ("cp1250", "Była żółta łąka"),
-        ("mac-roman", "Le café préféré"),
+        ("cp1250", "Večer půjdeme do města. Řeka teče přes město."),
+        ("cp1252", "Le café est très bon à Noël. Don’t go."),
+        ("utf-8", "a +AGE- b ~{ab~}"),
     ],
 )
-def test_other_encodings_are_asked_for_and_then_read(encoding, text):
+def test_other_encodings_are_found(encoding, text):
     content = f"author;text\na;{text}\n".encode(encoding)
-    assert "--encoding" in refusal("a.csv", content)
+    assert read("a.csv", content)[0] == {"a": [text]}
     assert read("a.csv", content, encoding=encoding)[0] == {"a": [text]}
+
+
+def test_a_stated_encoding_is_used_and_a_wrong_one_is_refused():
+    content = "author;text\na;Le café préféré\n".encode("mac-roman")
+    assert read("a.csv", content, encoding="mac-roman")[0] == {"a": ["Le café préféré"]}
+    assert "not valid utf-8" in refusal("a.csv", content, encoding="utf-8")
+    assert "not an encoding" in refusal("a.csv", content, encoding="klingon")
 
 
 @pytest.mark.parametrize(

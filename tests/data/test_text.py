@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_naf import InputError
-from fl_naf.data import docstrings, prepare, read_text
-from fl_naf.data.markup import prose
+from fl_naf.data import prepare, read_text
+from fl_naf.data.formats.markup import prose
 from fl_naf.data.names import unit_name
+from fl_naf.data.sources import docstrings
 from fl_naf.data.tokens import BREAK, tokenize
 
 
@@ -88,8 +89,8 @@ def test_read_text_takes_what_editors_save(tmp_path, encoding):
 def test_read_text_names_the_cause(tmp_path):
     with pytest.raises(InputError, match="Cannot read"):
         read_text(tmp_path / "a.toml")
-    (tmp_path / "a.toml").write_bytes("a = 1\n# настройки\n".encode("cp1251"))
-    with pytest.raises(InputError, match="line 2 is not UTF-8"):
+    (tmp_path / "a.toml").write_bytes("a = 1\n".encode("utf-16")[:-1])
+    with pytest.raises(InputError, match="not valid utf-16"):
         read_text(tmp_path / "a.toml")
 
 

@@ -1,31 +1,31 @@
 """Sources that are Python objects, recognised by what they can do and not by their class."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fl_naf.data.fields import Rows, as_text, choose, missing_field
-from fl_naf.data.intake import Intake
+from fl_naf.data.formats.fields import as_text, choose, missing_field
+from fl_naf.data.formats.nested import numbered_rows
+from fl_naf.data.formats.rows import RowReader, Rows
+from fl_naf.data.records import Note, Options, Reading
 from fl_naf.errors import InputError
 from fl_naf.progress import task
 
 
-def read_object(source: Any, label: str, intake: Intake) -> None:
+def read_object(source: Any, options: Options) -> Reading:
     """Read pairs, rows, a mapping by unit, a table, a Hugging Face data set or a partitioner."""
-    with intake.reading(label), task("Reading records") as progress:
-        intake.counting = "record"
-        if hasattr(source, "load_partition"):
-            _read_partitions(source, intake)
-            return
-        rows = Rows(intake)
-        for item in _items(source):
-            intake.position += 1
-            rows.add_item(item)
+    items = _partitions(source, options) if hasattr(source, "load_partition") else _items(source)
+    return RowReader(options).read(_rows(items, options))
+
+
+def _rows(items: Iterable[Any], options: Options) -> Rows:
+    with task("Reading records") as progress:
+        for number, item in enumerate(items, 1):
             progress.advance()
-        rows.close()
+            is_note = isinstance(item, Note)
+            yield from [item] if is_note else numbered_rows(item, options, number, "record")
 
 
-def _items(source: Any) -> Iterable[Any]:
+def _items(source: Any) -> Iterator[Any]:
     if isinstance(source, Mapping):
         for key, value in source.items():
             if hasattr(value, "column_names"):
@@ -45,30 +45,27 @@ def _items(source: Any) -> Iterable[Any]:
         raise InputError("A source is a path, a name, or an iterable of (unit, text) pairs.")
 
 
-def _read_partitions(partitioner: Any, intake: Intake) -> None:
+def _partitions(partitioner: Any, options: Options) -> Iterator[Any]:
     """A partition is a unit only if the rows name no author: a random one scatters authors."""
-    options, rows = intake.options, Rows(intake)
+    by_partition, natural_ids = False, None
     for index in range(partitioner.num_partitions):
         partition = partitioner.load_partition(index)
         natural_ids = getattr(partitioner, "partition_id_to_natural_id", None)
         for row in _items(partition):
-            intake.position += 1
             if not isinstance(row, Mapping):
                 raise InputError("A partition must hold rows with named fields.")
-            choice = choose(tuple(row), replace(options, unit_field=None))
+            choice = choose(tuple(row), options._replace(unit_field=None))
             by_field = bool(options.unit_field or (choice.unit and not natural_ids))
             if by_field and options.unit_field != "partition":
-                rows.add_item(row)
-                continue
-            if not choice.texts:
+                yield row
+            elif choice.texts:
+                by_partition = True
+                text = "\n\n".join(as_text(choice.value(row, key)) for key in choice.texts)
+                yield natural_ids[index] if natural_ids else index, text
+            else:
                 raise missing_field(row, options, has_unit=True)
-            if not natural_ids:
-                intake.warn(
-                    "Each partition is one unit. An author whose text is in several partitions "
-                    "is several units, and is not protected."
-                )
-            intake.unit_fields.setdefault("partition", "partition")
-            values = list(row.values())
-            text = "\n\n".join(as_text(values[choice.columns[key][0]]) for key in choice.texts)
-            intake.add(intake.name(natural_ids[index] if natural_ids else index), text, "auto")
-    rows.close()
+    yield Note("unit_field", "partition", by_partition)
+    scattered = "An author whose text is in several is several units, and is not protected."
+    yield Note(
+        "warning", f"Each partition is one unit. {scattered}", by_partition > bool(natural_ids)
+    )

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
-from fl_naf.data.intake import Intake, content_name
+from fl_naf.data.formats.markup import prose
 from fl_naf.data.limits import MAX_RECORD, too_long
+from fl_naf.data.records import Note, Options, Reading, Record, content_name
 from fl_naf.errors import InputError
 
 _ID = re.compile(r"###(\d+)\W*")
@@ -21,19 +22,18 @@ def is_pubmed(lines: Sequence[str]) -> bool:
     return any(map(_ID.fullmatch, filled[:1])) or 2 * labelled > len(filled)
 
 
-def read_pubmed(lines: Iterable[str], intake: Intake) -> None:
+def read_pubmed(lines: Iterable[str], options: Options) -> Reading:
     """Read one abstract as one unit, named by its `###PMID` line or else by its text."""
-    if intake.options.unit_field not in (None, "post") or intake.options.text_field:
+    if options.unit_field not in (None, "post") or options.text_field:
         raise InputError("Each abstract is one unit. Leave out --unit-field and --text-field.")
-    intake.unit_fields.setdefault("abstract", "abstract")
+    yield Note("unit_field", "abstract")
     pmid, sentences, size = "", list[str](), 0
     for number, line in enumerate(chain(lines, ["###0"]), 1):
-        intake.position = number
         heading, cells = _ID.fullmatch(line), line.strip().split("\t")
         # Where abstracts have ids, a stray blank line must not cut one in two.
         if heading or (cells == [""] and not pmid):
             if text := " ".join(sentences):
-                intake.add(f"pmid:{pmid}" if pmid else content_name(text), text)
+                yield Record(f"pmid:{pmid}" if pmid else content_name(text), *prose(text, "plain"))
             pmid, sentences, size = heading[1] if heading else "", [], 0
         elif len(cells) == 2 and len(cells[0].split()) == 1:
             sentences.append(cells[1].strip())
@@ -41,4 +41,4 @@ def read_pubmed(lines: Iterable[str], intake: Intake) -> None:
             if size > MAX_RECORD:
                 raise too_long()
         elif cells != [""]:
-            raise InputError("Expected a label, a tab and a sentence. Repair or remove the line.")
+            raise InputError(f"line {number}: Expected a label, a tab and a sentence. Repair it.")

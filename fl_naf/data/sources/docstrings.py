@@ -11,13 +11,12 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fl_naf.progress import task
 
 MIN_WORDS = 20
-_LEFT_OUT = frozenset(
-    ("site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "__pycache__")
-)
+_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3"}
 _DOCUMENTED = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _NOT_PROSE = re.compile(r"\s*(?:>>>|\.\. )")
 _RULE = re.compile(r"^[ \t]*[-=~^*+ ]{3,}$", re.MULTILINE)
@@ -57,9 +56,7 @@ def _modules(root: Path, package: tuple[str, ...]) -> Iterator[tuple[str, Path]]
             yield ".".join(parts).removesuffix(".__init__"), path
 
 
-def _documented(
-    name: str, node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-) -> Iterator[tuple[str, str]]:
+def _documented(name: str, node: Any) -> Iterator[tuple[str, str]]:
     text = _prose(ast.get_docstring(node) or "")
     if len(text.split()) >= MIN_WORDS:
         yield name, text

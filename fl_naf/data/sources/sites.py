@@ -1,17 +1,16 @@
 """Stack Exchange sites, whose user ids are per site and whose account ids are not."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fl_naf.data.download import SITE
-from fl_naf.data.intake import Intake, printable
 from fl_naf.data.names import unit_name
-from fl_naf.data.streams import plain_name
+from fl_naf.data.records import printable
+from fl_naf.data.sources.download import SITE
+from fl_naf.data.sources.streams import plain_name
 
-TEXT_TABLES = ("posts.xml", "comments.xml")
-USERS_TABLE = "users.xml"
+DUMP_TABLES = ("posts.xml", "comments.xml", "users.xml")
 OTHER_TABLES = ("badges.xml", "posthistory.xml", "postlinks.xml", "tags.xml", "votes.xml")
 _HOST = re.compile(r"https?://([^/]+)/")
 
@@ -34,7 +33,7 @@ def site_of_dump(path: Path) -> str | None:
     if SITE.search(plain_name(path)):
         return site_named(path.name)
     folder = path.absolute().parent.resolve().name
-    if plain_name(path) in (*TEXT_TABLES, USERS_TABLE) or SITE.search(folder.lower()):
+    if plain_name(path) in DUMP_TABLES or SITE.search(folder.lower()):
         return site_named(folder)
     return None
 
@@ -51,22 +50,20 @@ def site_of_item(item: Any) -> str | None:
 class Sites:
     """Names users when several sites are read at once. With one site, an id is the name."""
 
-    def __init__(self, sites: Iterable[str | None], intake: Intake) -> None:
-        self._accounts: dict[str, dict[str, str]] = {site: {} for site in sites if site}
-        self._intake = intake
+    def __init__(self, site_of: Mapping[Path, str | None]) -> None:
+        self._site_of = site_of
+        self._accounts: dict[str, dict[str, str]] = {site: {} for site in site_of.values() if site}
         self._unjoined: dict[str, set[str]] = {}
-        self.several = len(self._accounts) > 1 and not intake.options.one_site
+        self.several = len(self._accounts) > 1
 
-    def learn(self, site: str, user: object, account: object) -> None:
-        """Note a user's account, from `Users.xml` or the API."""
-        user_name, account_name = unit_name(user), unit_name(account)
-        if user_name and account_name and site in self._accounts:
-            self._accounts[site].setdefault(user_name, account_name)
+    def learn(self, site: str, accounts: Iterable[tuple[object, object]]) -> None:
+        """Note the account of each user id, from `Users.xml` or the API."""
+        for user, account in accounts:
+            if (user_name := unit_name(user)) and (account_name := unit_name(account)):
+                self._accounts[site].setdefault(user_name, account_name)
 
-    def namer(self, site: str | None) -> Callable[[str], str] | None:
-        """The function from an id on `site` to a unit's name, if they differ."""
-        if not self.several:
-            return None
+    def namer(self, site: str | None) -> Callable[[str], str]:
+        """The function from an id on `site` to a unit's name."""
 
         def name(user: str) -> str:
             if site and (account := self._accounts[site].get(user)):
@@ -75,13 +72,20 @@ class Sites:
                 self._unjoined.setdefault(site or "sources of no known site", set()).add(user)
             return f"{site}:{user}" if site else user
 
-        return name
+        return name if self.several else str
 
-    def warn(self) -> None:
-        """Say which users could not be joined across sites."""
+    def warnings(self) -> Iterator[str]:
+        """Where ids may have been joined wrongly, or could not be joined."""
+        posts = [site for path, site in self._site_of.items() if "posts.xml" in plain_name(path)]
+        unplaced = len(self._accounts) == 1 and None in self._site_of.values()
+        if unplaced or len(set(posts)) < len(posts):
+            yield (
+                "The user ids of several sources were taken as one site's. If they come from "
+                "different sites, put each dump in a folder named after its site."
+            )
         if self._unjoined:
             counts = ", ".join(f"{len(ids):,} in {site}" for site, ids in self._unjoined.items())
-            self._intake.warn(
+            yield (
                 f"One person may be several units: {len(self._accounts)} sites were read, and some "
                 f"users have no AccountId ({counts}). Put each site's Users.xml beside its "
                 "Posts.xml, or pass --one-site if the user ids are all from one site."

@@ -1,12 +1,15 @@
 """The federated Stack Overflow data set's SQLite file, read without TensorFlow."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fl_naf.data.intake import Intake
+from fl_naf.data.formats.markup import prose
+from fl_naf.data.records import Note, Options, Reading, Record, located
+from fl_naf.data.sources.streams import opened
 from fl_naf.errors import InputError
 from fl_naf.progress import task
 from fl_naf.units import Split, name_hash
@@ -14,81 +17,85 @@ from fl_naf.units import Split, name_hash
 SQLITE = b"SQLite format 3\0"
 
 
-def heldout_split(client: str) -> Split:
-    """The half of `heldout` that a user falls in."""
-    return "public" if name_hash("heldout", client) % 2 else "test"
-
-
-def read_federated(path: Path, intake: Intake) -> None:
+def read_federated(path: Path, options: Options, scratch: Path) -> Reading:
     """Read each example as one tokenised sentence, in the split that the file gives its user."""
-    if intake.options.unit_field or intake.options.text_field:
-        raise InputError("Its units are its users. Leave out --unit-field and --text-field.")
-    intake.unit_fields["clientid"], intake.text_fields["tokens"] = "client_id", "tokens"
-    if intake.options.date_split_test:
-        intake.warn(
+    if options.unit_field or options.text_field:
+        raise InputError(f"The units of {path} are its users. Leave out the --*-field options.")
+    yield from (Note("unit_field", "client_id"), Note("text_field", "tokens"))
+    if options.date_split_test:
+        yield Note(
+            "warning",
             "The test split is the published one, cut by date: it shares its users with train, so "
-            "it compares with published figures but says nothing about unseen users."
+            "it compares with published figures but says nothing about unseen users.",
         )
-    intake.counting = "example"
-    try:
-        uri = f"{path.resolve().as_uri()}?mode=ro"
-        with closing(sqlite3.connect(uri, uri=True)) as database:
-            tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-            if not {"examples", "client_metadata"} <= {name for (name,) in tables}:
-                raise InputError(
-                    "This SQLite file lacks the federated data set's tables, examples and "
-                    "client_metadata. Export your own table as CSV."
-                )
-            _read_examples(database, intake)
-    except sqlite3.Error as error:
-        raise InputError(f"The SQLite file cannot be read ({error}). Get it again.") from error
+    with located(path):
+        try:
+            uri = f"{_unpacked(path, scratch).resolve().as_uri()}?mode=ro"
+            with closing(sqlite3.connect(uri, uri=True)) as database:
+                yield from _examples(database, options.date_split_test)
+        except sqlite3.Error as error:
+            raise InputError(
+                f"The SQLite file cannot be read, or lacks the federated data set's tables "
+                f"({error}). Get it again, or export your own table as CSV."
+            ) from error
 
 
-def _read_examples(database: sqlite3.Connection, intake: Intake) -> None:
+def _unpacked(path: Path, scratch: Path) -> Path:
+    with path.open("rb") as file:
+        if file.read(len(SQLITE)) == SQLITE:
+            return path
+    with (
+        task("Unpacking", path.stat().st_size) as progress,
+        opened(path, progress.advance) as stream,
+        (scratch / "unpacked.sqlite").open("wb") as target,
+    ):
+        shutil.copyfileobj(stream, target)
+    return Path(target.name)
+
+
+def _examples(database: sqlite3.Connection, by_date: bool) -> Reading:
     (listed,) = database.execute(
         "SELECT CAST(total(num_examples) AS INT) FROM client_metadata"
     ).fetchone()
     examples = database.execute(
         "SELECT split_name, CAST(client_id AS TEXT), serialized_example_proto FROM examples"
     )
-    by_date = intake.options.date_split_test
     splits: dict[str, Split] = {}
+    number = 0
     with task("Reading examples", listed) as progress:
-        for published, client, serialized in examples:
-            intake.position += 1
+        for number, (published, client, example) in enumerate(examples, 1):
             progress.advance()
             if published not in ("train", "heldout", "test"):
                 raise InputError(f"The split {published!r} is not train, heldout or test.")
             if not client:
-                intake.add(None, "")
+                yield Record(None, "")
             elif published != "test":
-                split = splits.get(client)
-                if split is None:
-                    split = "train" if published == "train" else heldout_split(client)
-                    splits[client] = split
+                if not (split := splits.get(client)):
+                    half: Split = "public" if name_hash("heldout", client) % 2 else "test"
+                    split = splits[client] = "train" if published == "train" else half
                 if (split == "train") != (published == "train"):
                     raise InputError("A user is in both train and heldout. Get the file again.")
                 if by_date and split == "test":
-                    intake.skip("held out, replaced by the date-split test")
+                    yield Note("skipped", "held out, replaced by the date-split test")
                 else:
-                    intake.add(client, _tokens(serialized), split=split)
+                    yield Record(client, _tokens(example, number), split=split)
             elif by_date:
-                intake.add(f"later:{client}", _tokens(serialized), split="test")
+                yield Record(f"later:{client}", _tokens(example, number), split="test")
             else:
-                intake.skip("in the date-split test")
-    if intake.position != listed:
-        intake.warn(f"The file lists {listed:,} examples and holds {intake.position:,}.")
+                yield Note("skipped", "in the date-split test")
+    if number != listed:
+        yield Note("warning", f"The file lists {listed:,} examples and holds {number:,}.")
 
 
-def _tokens(serialized: Any) -> str:
+def _tokens(serialized: Any, number: int) -> str:
     example, decode_error = _example_type()
     try:
         (tokens,) = example.FromString(serialized).features.feature["tokens"].bytes_list.value
-        return " ".join(tokens.decode().split())
+        return prose(" ".join(tokens.decode().split()), "plain")[0]
     except (decode_error, TypeError, ValueError) as error:
         raise InputError(
-            "This is no tf.Example with one UTF-8 `tokens` feature, so the file is damaged or "
-            "holds another data set. Get it again."
+            f"example {number}: This is no tf.Example with one UTF-8 `tokens` feature, so the "
+            "file is damaged or holds another data set. Get it again."
         ) from error
 
 

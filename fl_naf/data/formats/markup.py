@@ -7,7 +7,7 @@ from typing import Literal
 
 from lxml import etree
 
-from fl_naf.data.limits import MAX_HTML_DEPTH, too_deep
+from fl_naf.data.limits import MAX_HTML_DEPTH, MAX_RECORD, too_deep, too_long
 
 Markup = Literal["plain", "title", "auto", "post", "markdown"]
 """`plain` is kept as it is, and `title` only has its entities decoded. `auto` is read as HTML if it
@@ -30,8 +30,9 @@ _LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 
 def prose(text: str, markup: Markup) -> tuple[str, int]:
     """The prose in `text`, and how many code blocks were left out of it."""
-    blocks = 0
-    text = _printable(text)
+    if len(text) > MAX_RECORD:
+        raise too_long()
+    text, blocks = _printable(text), 0
     if markup != "plain" and (markup in ("post", "markdown") or "<" in text or "&" in text):
         if _ESCAPED_TWICE.match(text):
             text = _unescape(text)

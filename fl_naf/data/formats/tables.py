@@ -1,0 +1,157 @@
+"""CSV and its relatives as spreadsheets save them, and Parquet."""
+
+import csv
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from fl_naf.data.formats.fields import choose, distinct, key_of, missing_field
+from fl_naf.data.formats.rows import Row, Rows
+from fl_naf.data.limits import MAX_RECORD, check_expansion, too_long
+from fl_naf.data.records import Note, Options
+from fl_naf.errors import InputError
+
+HEADER_WITHIN = 50
+"""How many lines may stand above the header."""
+_SEPARATORS = ",;\t|"
+_TOTALS = ("total", "totals", "grandtotal", "sum")
+
+
+def find_header(lines: Sequence[str], options: Options) -> tuple[int, str] | None:
+    """The index and separator of the first line that names both the unit and the text."""
+    for index in range(len(lines)):
+        for separator in _SEPARATORS:
+            if choose(_cells(lines[index:], separator), options).complete:
+                return index, separator
+    return None
+
+
+def csv_rows(lines: Iterator[str], options: Options) -> Rows:
+    """The rows of a table, whatever its separator and whatever stands above its header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    head = list(islice(lines, HEADER_WITHIN + 1))
+    if not (found := find_header(head, options)):
+        guesses = (_cells([line], separator) for line in head for separator in _SEPARATORS)
+        raise no_header(guesses, options)
+    start, separator = found
+    above = sum(bool(line.strip(' \t\n"' + separator)) for line in head[:start])
+    yield Note("ignored", "row above the header", above)
+    table = _split(chain(head[start:], lines), separator, start + 1)
+    yield from table_rows(next(table)[1], table, options)
+
+
+def table_rows(
+    header: Sequence[str], table: Iterable[tuple[int, list[str]]], options: Options
+) -> Rows:
+    """The numbered rows below a `header`, without those that a spreadsheet adds."""
+    names, short = distinct(header), 0
+    choice = choose(tuple(names), options)
+    needed = [names.index(choice.names[key][0]) for key in (choice.unit, *choice.texts) if key]
+    labels = {header[index].strip().casefold() for index in needed}
+    for line, cells in table:
+        if not any(map(str.strip, cells)):
+            yield Note("ignored", "empty row")
+        elif labels <= {cell.strip().casefold() for cell in cells if len(cell) < 200}:
+            if list(map(key_of, cells)) != list(map(key_of, header)):
+                raise InputError(f"line {line}: A second table starts here. Save it on its own.")
+            yield Note("ignored", "repeated header")
+        elif key_of(cells[0][:20]) in _TOTALS and not any(map(str.isalpha, "".join(cells[1:]))):
+            yield Note("ignored", "totals row")
+        elif len(cells) == 1 and max(needed) > 0:
+            short = short or line
+            yield Note("ignored", "note below the table")
+        elif short or len(cells) <= max(needed) or any(map(str.strip, cells[len(names) :])):
+            raise InputError(
+                f"line {short or line}: The row has {1 if short else len(cells)} cell(s) and the "
+                f"header {len(names)}. Put double quotes around text that holds the separator or "
+                "a line break."
+            )
+        else:
+            yield Row(dict(zip(names, cells + [""] * len(names), strict=False)), line)
+
+
+def no_header(guesses: Iterable[tuple[str, ...]], options: Options) -> InputError:
+    """The refusal of a table, explained with the row that looks most like a header."""
+
+    def likeness(cells: tuple[str, ...]) -> tuple[bool, bool]:
+        choice = choose(cells, options)
+        return bool(choice.unit or choice.texts), sum(map(bool, cells)) > 1
+
+    choice = choose(names := max(guesses, key=likeness, default=()), options)
+    error = missing_field(names, options, has_unit=bool(choice.unit or choice.whole))
+    return type(error)(f"{error} A table needs a header, and one of , ; | or tab between cells.")
+
+
+def _cells(lines: Sequence[str], separator: str) -> tuple[str, ...]:
+    try:
+        cells = next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return ()
+    return tuple(cell[:200] for cell in cells)
+
+
+def _split(lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells.
+
+    Tab-separated files often quote nothing, so a quote there may be just the start of the text.
+    """
+    taken: list[str] = []
+    again: deque[str] = deque()
+
+    def feed() -> Iterator[str]:
+        while (text := again.popleft() if again else next(lines, None)) is not None:
+            taken.append(text)
+            yield text
+
+    def each_is_a_row(texts: list[str]) -> bool:
+        return separator == "\t" and all(t.count("\t") == width - 1 and t[0] != "\t" for t in texts)
+
+    reader, width = csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), 0
+    while True:
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            if not each_is_a_row(taken[:2]):
+                cause = f"{too_long()} Or the" if "field limit" in str(error) else "The"
+                raise InputError(
+                    f"line {line}: {cause} quotes do not match ({error}). Close each quoted cell, "
+                    "and double any quote inside it."
+                ) from error
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            cells = taken[0].removesuffix("\n").split("\t")
+            reader = csv.reader(feed(), reader.dialect)
+        width = width or len(cells)
+        if len(taken) > 1 and each_is_a_row(taken):
+            raise InputError(
+                f"line {line}: A quote opens here and closes on a later line, but each line also "
+                "looks like a row. Save the file as CSV, with its quotes doubled."
+            )
+        yield line, cells
+        line += len(taken)
+        taken.clear()
+
+
+def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a Parquet file, read in batches."""
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise InputError("Parquet needs pyarrow: pip install 'fl-naf[parquet]'.") from None
+    try:
+        with parquet.ParquetFile(path) as file:
+            size, unpacked = path.stat().st_size, 0
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_expansion(size, sum(group.total_byte_size for group in groups))
+            for batch in file.iter_batches(batch_size=256):
+                # Parquet stores a repeated value once, so its own sizes say too little.
+                check_expansion(size, unpacked := unpacked + batch.nbytes)
+                yield from batch.rename_columns(distinct(batch.schema.names)).to_pylist()
+    except (pyarrow.ArrowException, UnicodeError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise InputError(f"The Parquet file is damaged ({error}). Get it again.") from error

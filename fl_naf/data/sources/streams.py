@@ -1,0 +1,133 @@
+"""A file's bytes, decompressed on the fly and within limits, and their text."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import chardet
+
+from fl_naf.data.limits import MAX_RECORD, check_expansion, too_long
+from fl_naf.data.records import located
+from fl_naf.errors import InputError
+
+SAMPLE = 1 << 20
+"""Bytes at a file's start from which its encoding and its format are told."""
+_CHUNK = 1 << 18
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](?:1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\0|\x5d\0\0": lzma.open,
+}
+
+
+def plain_name(path: Path) -> str:
+    """The file's lower-case name without a suffix such as `.gz`."""
+    return re.sub(r"\.(?:gz|gzip|bz2|xz|lzma)$", "", path.name.lower())
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that tells the file's format: `.csv` for `Posts.CSV.gz`."""
+    return Path(plain_name(path)).suffix
+
+
+@contextmanager
+def opened(
+    path: Path, advance: Callable[[int], None] = lambda _: None
+) -> Iterator[io.BufferedReader]:
+    """The file's content. `advance` is told how many stored bytes each read consumed."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"It cannot be read: {error.strerror}. Check the file.") from error
+    with file:
+        content = stored = _Counted(file, lambda size, _: advance(size))
+        for magic, decompress in _COMPRESSIONS.items():
+            if not stored.total and re.match(magic, file.peek(16)):
+                content = _Counted(
+                    decompress(stored), lambda _, n: check_expansion(stored.total, n)
+                )
+        yield io.BufferedReader(content, SAMPLE)
+
+
+class _Counted(io.RawIOBase):
+    """Tells the size of each read and their total, since a pipe cannot tell its position."""
+
+    def __init__(self, stream: io.BufferedIOBase, tell: Callable[[int, int], None]) -> None:
+        self._stream, self._tell, self.total = stream, tell, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            size = self._stream.readinto(buffer)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(f"It is damaged or cut short ({error}). Get it again.") from error
+        self.total += size
+        self._tell(size, self.total)
+        return size
+
+
+def encoding_of(sample: bytes) -> str:
+    """The encoding of a text that starts with `sample`."""
+    found = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=("ascii", "utf-7", "hz"),
+        max_bytes=SAMPLE,
+    )
+    return (found["encoding"] or "utf-8").lower()
+
+
+def decode(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
+    """The text of `stream` in chunks, which end at a line's end unless the line is very long."""
+    try:
+        with io.TextIOWrapper(stream, encoding) as text:
+            while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
+                # Files that were joined into one keep their byte-order marks.
+                yield chunk.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    except UnicodeError as error:
+        raise InputError(
+            f"The text is not valid {encoding} ({error}). Save it as UTF-8, or give --encoding."
+        ) from error
+
+
+def lines_of(chunks: Iterable[str], limit: int = MAX_RECORD) -> Iterator[str]:
+    """The lines in `chunks`, each with its line end."""
+    pending: list[str] = []
+    for chunk in chunks:
+        *whole, rest = chunk.split("\n")
+        if sum(map(len, pending)) + len(whole[0] if whole else rest) > limit:
+            raise too_long()
+        if whole:
+            whole[0], pending = "".join([*pending, whole[0]]), []
+            yield from (line + "\n" for line in whole)
+        pending.append(rest)
+    if last := "".join(pending):
+        yield last
+
+
+def joined(chunks: Iterable[str], limit: int = MAX_RECORD) -> str:
+    """All of `chunks`, as one record."""
+    text = io.StringIO()
+    for chunk in chunks:
+        if text.tell() + text.write(chunk) > limit:
+            raise too_long(limit)
+    return text.getvalue()
+
+
+def read_text(path: str | Path) -> str:
+    """The text of a small file such as a config, whatever editor saved it.
+
+    The byte-order mark is dropped and every line ends in "\\n". A file that is missing, or is
+    not text, raises `InputError`.
+    """
+    with located(f"Cannot read {path}"), opened(Path(path)) as stream:
+        return joined(decode(stream, encoding_of(stream.peek())))
