@@ -19,10 +19,10 @@ Table = dict[str, Any]
 # algorithm, is trained by local SGD.
 _LOCAL_SGD_KEYS = {
     *("client_lr", "batch_size", "local_epochs", "clip_norm", "optimizer", "server_lr", "momentum"),
-    *("clip_quantile", "noise_walk", "whiten"),
+    *("clip_quantile", "noise_walk", "whiten", "shorten"),
 }
 _PASSES = 3
-_NEWTON_PUBLIC_UNITS = 20
+_FEWEST_TO_JUDGE = 20  # Public units, of which a tenth are held back.
 
 # How far noise alone may carry each weight in a whole run: one deviation, for a hidden size of 192.
 _WALK = {"whitened": 0.03, "warm": 0.06, "cold": 0.1}
@@ -37,6 +37,7 @@ class Sizes:
     public: int
     population: int  # Declared, or else counted. Only DP's plan may follow from it.
     estimate: int  # Of the training units: declared, or else made without counting them.
+    outside: bool = False  # Whether the public units are from another source than the others.
 
 
 def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
@@ -44,7 +45,7 @@ def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
     lstm = given.get("model", Settings().model) in PRESETS
     general = {"warm_start": lstm and sizes.public >= 20, **given}
     settings = Settings.model_validate(general)
-    newton = settings.warm_start and sizes.public >= _NEWTON_PUBLIC_UNITS
+    newton = _can_judge(settings, sizes)
     newton = newton and not given.get("dp", {}).keys() & {"cohort", "rounds"}
     tables = {}
     for name, usual, make in (
@@ -59,12 +60,28 @@ def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
         chosen = (_local_sgd if algorithm == "local-sgd" else make)(name, table, settings, sizes)
         tables[name] = {"algorithm": algorithm, **chosen, **table}
     settings = Settings.model_validate(general | tables)
+    if settings.dp.shorten and not settings.warm_start:
+        raise InputError("dp.shorten needs warm_start = true.")
     if (settings.dp.whiten or settings.dp.algorithm == "newton") and not (
         lstm and settings.warm_start
     ):
         what = "dp.whiten" if settings.dp.whiten else 'dp.algorithm = "newton"'
         raise InputError(f"{what} needs one of the LSTMs, and warm_start = true.")
+    dp = settings.dp
+    if dp.algorithm == "newton" and (dp.local_epochs > 1 or dp.batch_size < settings.max_sentences):
+        raise InputError(
+            'dp.algorithm = "newton" takes one gradient from each unit. Leave dp.local_epochs and '
+            "dp.batch_size unset."
+        )
     return settings
+
+
+def _can_judge(settings: Settings, sizes: Sizes) -> bool:
+    """Whether held-back public text shows how good a DP model is.
+
+    Text from another source would count against every move towards the protected text.
+    """
+    return settings.warm_start and sizes.public >= _FEWEST_TO_JUDGE and not sizes.outside
 
 
 def _adamw(settings: Settings, rate: float) -> Table:
@@ -104,7 +121,7 @@ def _local_sgd(name: str, given: Table, settings: Settings, sizes: Sizes) -> Tab
         "safe": {"rounds": rounds},
         "dp": {"cohort": min(max(units // 32, 20), 1000), "rounds": 96, "momentum": 0.7},
     }
-    tables["dp"] |= {"client_lr": 0.3, "clip_norm": 0.15}
+    tables["dp"] |= {"client_lr": 0.3, "clip_norm": 0.15, "shorten": _can_judge(settings, sizes)}
     if given.get("whiten"):
         tables["dp"] |= {"cohort": min(max(units // 16, 20), 1000), "rounds": 48}
         tables["dp"] |= {"momentum": 0.5, "batch_size": 32}

@@ -94,13 +94,14 @@ def _flattened(settings: Settings) -> dict[str, Any]:
 def _sizes(corpus: Corpus, declared: int | None) -> defaults.Sizes:
     public, test, train = (len(corpus.units(split)) for split in ("public", "test", "train"))
     # The splits are hashes of names, so one that no model is protected on tells the size.
-    estimate = 9 * test if corpus.summary.get("public_source") else 8 * public
+    outside = bool(corpus.summary.get("public_source"))
+    estimate = 9 * test if outside else 8 * public
     if declared and not declared / 2 <= train <= 2 * declared:
         raise InputError(
             f"population is {declared:,}, and the data has {train:,} train units. Declare a round "
             "figure within a factor of two of that."
         )
-    return defaults.Sizes(public, declared or train, declared or estimate)
+    return defaults.Sizes(public, declared or train, declared or estimate, outside)
 
 
 def _check_sizes(corpus: Corpus, settings: Settings) -> None:

@@ -1,6 +1,5 @@
 """Train a run's models on any Grid: the warm start first, then all the others side by side."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,19 +11,18 @@ from flwr.serverapp import Grid
 from fl_naf import progress, wire
 from fl_naf.clients import make_client_app
 from fl_naf.clients.local import LocalSGD, usable_device
-from fl_naf.comparison import whitening
+from fl_naf.comparison import dp_steps
 from fl_naf.comparison.planning import stored_seed
 from fl_naf.comparison.public_text import PublicText
 from fl_naf.comparison.warm_start import train_pooled
 from fl_naf.data import Corpus
-from fl_naf.files import read_arrays, write_arrays, write_json
+from fl_naf.files import read_arrays, write_json
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
 from fl_naf.runs.settings import ModelSettings
 from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, UnitFedAvg
 from fl_naf.strategies.base import StrategyOptions, UnitStrategy
 from fl_naf.strategies.unit_fedavg import ControlModel
 from fl_naf.training.store import Store
-from fl_naf.training.weights import match_keys
 from fl_naf.units import Split
 
 _CURVE_POINTS = 10
@@ -50,14 +48,10 @@ def train_models(run: Run, grid: Grid) -> None:
     if run.names("public"):
         curves["public"] = _warm_start(run, grid, corpus, text)
     start = run.load("public") if run.names("public") else run.family.build()
-    whitened = run.config.dp.whiten and run.config.epsilon
-    matrices = _preconditioner(run, corpus, text.units) if whitened else {}
     work = _work(run, corpus, "train")
     models = [model for model in run.models if model.method != "public"]
     progress.say(f"Training {', '.join(model.name for model in models)} on {len(work):,} units")
-    strategies = {
-        "safe" if m.method == "safe" else m.name: _strategy(run, m, matrices) for m in models
-    }
+    strategies = {"safe" if m.method == "safe" else m.name: _strategy(run, m, text) for m in models}
     parallel = Parallel(
         strategies, roster=Roster.pooled(work), folder=run.path, seed=stored_seed(run)
     )
@@ -65,6 +59,9 @@ def train_models(run: Run, grid: Grid) -> None:
         grid, ArrayRecord(start.state_dict()), evaluate_fn=_scorers(models, text)
     )
     curves |= {name: _curve(result) for name, result in results.results.items()}
+    for model in models:
+        if model.plan and run.config.dp.shorten and (kept := dp_steps.shorten(run, text, model)):
+            curves[model.name][model.rounds] = kept
     write_json(run.paths.curves, {"format": FORMAT, "curves": curves})
 
 
@@ -83,7 +80,7 @@ def _warm_start(run: Run, grid: Grid, corpus: Corpus, text: PublicText) -> dict[
         options: dict[str, Any] = {"folder": run.paths.warm_start, "seed": stored_seed(run)}
         roster = Roster.pooled({unit: work[unit] for unit in text.units})
         result = (
-            Parallel({model.name: _strategy(run, model, {})}, roster=roster, **options)
+            Parallel({model.name: _strategy(run, model, text)}, roster=roster, **options)
             .start(grid, ArrayRecord(initial.state_dict()), evaluate_fn=_scorers([model], text))
             .results[model.name]
         )
@@ -101,23 +98,7 @@ def _train_config(run: Run, table: ModelSettings) -> dict[str, Any]:
     return config | {key: value for key, value in extras.items() if value}
 
 
-def _preconditioner(run: Run, corpus: Corpus, public_units: list[str]) -> dict[str, np.ndarray]:
-    """The DP models' preconditioner. It is stored, since another machine would round otherwise."""
-    file, table = run.paths.preconditioner, run.config.dp
-    if not file.exists():
-        progress.say("Whitening DP's updates, by those of public units")
-        model, sgd = run.load("public").cpu(), LocalSGD.from_config(_train_config(run, table))
-        keys = list(model.state_dict())
-        frozen = match_keys(keys, table.frozen)
-        trained = [key for key in keys if key not in frozen]
-        units = public_units[: whitening.UNITS]
-        rows = (run.family.sequences(corpus, unit, sgd.max_examples) for unit in units)
-        moments = whitening.second_moments(model, trained, sgd, rows)
-        write_arrays(file, whitening.whitening(moments), {"format": FORMAT})
-    return read_arrays(file, FORMAT)[0]
-
-
-def _strategy(run: Run, model: TrainedModel, matrices: Mapping[str, np.ndarray]) -> UnitStrategy:
+def _strategy(run: Run, model: TrainedModel, text: PublicText) -> UnitStrategy:
     name = "dp" if model.plan else "safe" if model.shard else model.method
     table = getattr(run.config, name)
     options: StrategyOptions = {
@@ -126,7 +107,12 @@ def _strategy(run: Run, model: TrainedModel, matrices: Mapping[str, np.ndarray])
         "frozen": table.frozen,
     }
     if model.plan:
-        return DPFedAvg(model.plan, preconditioner=matrices, steady_steps=True, **options)
+        sgd = LocalSGD.from_config(_train_config(run, table))
+        matrices = dp_steps.preconditioner(run, text, sgd)
+        step = dp_steps.server_step(run, text, sgd, model.plan, matrices)
+        return DPFedAvg(
+            model.plan, preconditioner=matrices, steady_steps=True, server_step=step, **options
+        )
     plain = {"cohort": model.cohort, "rounds": model.rounds, "clip_norm": table.clip_norm}
     plain["shuffled_passes"] = table.algorithm == "one-gradient"
     if model.shard:

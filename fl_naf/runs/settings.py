@@ -81,6 +81,7 @@ class DPSettings(ModelSettings):
     clip_quantile: Annotated[float, Field(gt=0, lt=1)] | None = None
     noise_walk: Positive | None = None
     whiten: bool = False
+    shorten: bool = False
 
 
 class Settings(_Strict):
