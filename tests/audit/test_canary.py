@@ -62,7 +62,7 @@ def test_empty_cohorts_and_faint_noise_raise_no_false_alarm(change):
 
 def test_noise_cut_tenfold_is_exposed_by_the_attack_too():
     cut = audit(cut_noise=10)
-    assert {"noise size", "canary attack"} <= failed(cut)
+    assert failed(cut) == {"noise size", "canary attack"}
     assert cut.proved_epsilon == PLAN.guarantee().epsilon < cut.empirical_epsilon_low / 3
 
 

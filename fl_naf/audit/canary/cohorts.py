@@ -22,7 +22,7 @@ def check_cohorts(asked: np.ndarray, rate: float) -> dict[str, Finding]:
 
 def _rate(asked: np.ndarray, rate: float) -> Finding:
     evidence, (rounds, units) = Evidence(), asked.shape
-    overall = f"{asked.mean():.3g} of the units a round, where the plan has {rate:.3g}"
+    overall = f"{asked.mean():.3g}, where the plan has {rate:.3g}"
     evidence.add("all", two_sided(asked.sum(), stats.binom(asked.size, rate)), lambda: overall)
     evidence.add(
         "twice", asked.max(1) <= 1, lambda r: f"round {r + 1} asked one unit more than once"

@@ -51,5 +51,6 @@ def empirical_epsilon(scores: np.ndarray, delta: float) -> tuple[float, float]:
 def attack(scores: np.ndarray, epsilon: float, delta: float) -> Finding:
     """Test that the canaries show no more than (`epsilon`, `delta`) allows."""
     test = stats.ttest_1samp(scores, gaussian_shift(epsilon, delta), alternative="greater")
-    text = f"empirical ε {empirical_epsilon(scores, delta)[0]:.2f}"
-    return Finding(float(test.pvalue), text, f"{text}, above the proved ε")
+    found, low = empirical_epsilon(scores, delta)
+    text = f"empirical ε {found:.2f}, with a lower limit of {math.floor(100 * low) / 100:.2f}"
+    return Finding(float(test.pvalue), text, f"{text}: above the proved ε")

@@ -42,11 +42,12 @@ class NoiseTests:
 
     def add_round(self, noise: Arrays, clipped_sum: Arrays) -> None:
         """Add a round's `noise`, in the plan's deviations, and the sum that it should hide."""
+        self._round_squares.append(_dot(noise, noise))
+        size = math.sqrt(self._round_squares[-1] / self.dimension)
         for key, values in noise.items():
             self._sums[key] += values.ravel()
             self._squares[key] += values.ravel() ** 2
-            self._bins += np.histogram(values, special.ndtri(_QUANTILES))[0]
-        self._round_squares.append(_dot(noise, noise))
+            self._bins += np.histogram(values, (size or 1) * special.ndtri(_QUANTILES))[0]
         self._levels.append([values.sum() / math.sqrt(values.size) for values in noise.values()])
         if length := math.sqrt(_dot(clipped_sum, clipped_sum)):
             self._along_sum.append(_dot(noise, clipped_sum) / length)
@@ -122,8 +123,8 @@ class NoiseTests:
             "bin",
             two_sided(self._bins, stats.binom(total, chances)),
             lambda i: (
-                f"{self._bins[i]:,} values lie from {edges[i]:.2f} to {edges[i + 1]:.2f} of the "
-                f"plan's deviations, where a Gaussian gives {total * chances[i]:,.0f}"
+                f"{self._bins[i]:,} values lie from {edges[i]:.2f} to {edges[i + 1]:.2f} "
+                f"deviations, where a Gaussian gives {total * chances[i]:,.0f}"
             ),
         )
         return evidence.finding(f"{total:,} values fit a Gaussian")
@@ -169,10 +170,12 @@ class NoiseTests:
                     f"{second[i] + 1}, in {k}"
                 ),
             )
-            about_mean = np.maximum(self._squares[key] - self._sums[key] ** 2 / rounds, 0)
+            # The share of a weight's squares that lies about their mean follows a beta law.
+            squares = self._squares[key] + rounds * RESOLUTION**2
+            share = 1 - self._sums[key] ** 2 / rounds / squares
             evidence.add(
                 "weight",
-                stats.chi2.cdf(about_mean + rounds * RESOLUTION**2, rounds - 1),
+                special.betainc((rounds - 1) / 2, 0.5, share),
                 lambda i, k=key: f"weight {i:,} of {k} got nearly the same noise in every round",
             )
         return evidence.finding("no correlation found")

@@ -70,15 +70,15 @@ def _describe(audit: "CanaryAudit") -> str:
     plan, cut = audit.plan, audit.least_exposed_cut
     setting = (
         f"{audit.canaries:,} canaries among {plan.population:,} units, cohort {plan.cohort:,}, "
-        f"{plan.rounds:,} rounds, {audit.dimension:,} weights, noise multiplier "
-        f"{plan.noise_multiplier:g}"
+        f"{plan.rounds:,} round{'s' * (plan.rounds > 1)}, {audit.dimension:,} weights, "
+        f"noise multiplier {plan.noise_multiplier:g}"
         + (f", deliberately cut {audit.cut_noise:g}-fold." if audit.cut_noise > 1 else ".")
     )
     if audit.exposed:
         failed = ", ".join(dict.fromkeys(c.name for c in audit.checks if not c.passed))
         verdict = (
-            f"EXPOSED. Failed: {failed}. This training does not follow its plan, so the proved ε "
-            "is not proved of it."
+            f"EXPOSED. Failed: {failed}. This training does not follow its plan, so do not rely "
+            "on its ε."
         )
     else:
         verdict = (
