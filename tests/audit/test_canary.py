@@ -110,6 +110,11 @@ def test_a_preconditioner_that_is_not_undone_is_exposed(monkeypatch):
     assert "noise size" in failed(audit())
 
 
+def test_a_host_that_leaves_out_part_of_the_preconditioner_is_exposed(monkeypatch):
+    monkeypatch.setattr(Preconditioner, "scale_rows", lambda self, key, values: None)
+    assert "host clipping" in failed(audit())
+
+
 @pytest.mark.parametrize("clients", ["hosts", "nodes"])
 def test_a_run_whose_updates_fail_gives_no_verdict(clients):
     with pytest.raises(RuntimeError, match=r"shows nothing.*ZeroDivisionError"):

@@ -9,6 +9,7 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
 from fl_naf import wire
+from fl_naf.training.preconditioner import ROWS
 
 Arrays = dict[str, np.ndarray]
 
@@ -18,8 +19,11 @@ _OVERSIZE = 100  # A canary's update, in clip norms: a server that did not clip 
 
 
 def multiply(arrays: Arrays, matrices: Mapping[str, np.ndarray]) -> Arrays:
-    """`arrays`, each multiplied on its last axis by its matrix, if it has one."""
-    return {key: a @ matrices[key] if key in matrices else a for key, a in arrays.items()}
+    """Each array u as LuR, if a preconditioner's `matrices` give it an R and a diagonal L."""
+    return {
+        key: matrices[key + ROWS][:, None] * (a @ matrices[key]) if key in matrices else a
+        for key, a in arrays.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from fl_naf.errors import InputError, check_count, check_number
 from fl_naf.models import PRESETS, load_family
 from fl_naf.progress import say, task
 from fl_naf.strategies import DPFedAvg, Roster
+from fl_naf.training.preconditioner import ROWS
 from fl_naf.units import name_hash
 
 FALSE_ALARM = 1e-4  # The most often that a sound server fails any direct check of an audit.
@@ -184,7 +185,10 @@ def run_with_canaries(
     proved, checks, all_scores = plan.guarantee().epsilon, [], []
     # The strategy is told the truth. Only the claim that it is compared with is false.
     actual = replace(plan, noise_multiplier=plan.noise_multiplier / cut_noise)
-    config = ConfigRecord({"lr": _CLIENT_RATE})
+    # One step a unit, which selects the trainer that `compare` uses for DP.
+    config = ConfigRecord(
+        {"lr": _CLIENT_RATE, "batch-size": _SENTENCES, "max-examples": _SENTENCES}
+    )
     for kind in kinds:
         say(f"Training on {kind}")
         # The two trainings share no cohorts, noise or canaries.
@@ -236,11 +240,13 @@ def _plant(initial: ArrayRecord, plan: PrivacyPlan, canaries: int, seed: int | N
     key = secrets.randbits(128) if seed is None else seed
     generator = np.random.default_rng([key, plan.population])
     shapes = {name: tuple(array.shape) for name, array in initial.items()}
-    matrices = {}
-    for name, (_, width) in ((n, shape) for n, shape in shapes.items() if len(shape) == 2):
+    matrices: dict[str, np.ndarray] = {}
+    inverses: dict[str, np.ndarray] = {}
+    for name, (height, width) in ((n, shape) for n, shape in shapes.items() if len(shape) == 2):
         rotation = stats.ortho_group.rvs(width, random_state=generator)
         matrices[name] = (rotation * np.linspace(0.7, 1.4, width)).astype(np.float32)
-    inverses = {name: np.linalg.inv(matrix) for name, matrix in matrices.items()}
+        matrices[name + ROWS] = generator.uniform(0.85, 1.2, height).astype(np.float32)
+        inverses |= {name: np.linalg.inv(matrices[name]), name + ROWS: 1 / matrices[name + ROWS]}
     return Clients(key, plan.population - canaries, plan.clip_norm, shapes, matrices, inverses)
 
 
