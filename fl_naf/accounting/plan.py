@@ -184,10 +184,8 @@ class PrivacyPlan:
 
     def describe(self) -> str:
         """The mechanism, as a phrase for a table's notes."""
-        return (
-            f"Poisson sampling of {self.cohort:,.10g} in {self.population:,} units, "
-            f"{self.rounds:,} round{'s' * (self.rounds != 1)}"
-        )
+        who = "All" if self.sampling_rate == 1 else f"Poisson sampling of {self.cohort:,.10g} in"
+        return f"{who} {self.population:,} units, {self.rounds:,} round{'s' * (self.rounds != 1)}"
 
     def dp_event(self) -> DpEvent:
         """The whole training, as dp-accounting describes one."""

@@ -158,7 +158,7 @@ def _models(corpus: Corpus, settings: Settings) -> tuple[TrainedModel, ...]:
             clip_quantile=dp.clip_quantile,
         )
         rate = dp.server_lr or defaults.dp_server_lr(plan, settings)
-        progress.say(f"{name}: noise multiplier {plan.noise_multiplier:.3g}, {plan.describe()}")
+        progress.say(f"{name}: noise multiplier {plan.noise_multiplier:.3g}. {plan.describe()}.")
         if warning := defaults.drowning_warning(name, plan, settings, rate):
             warnings.warn(warning, stacklevel=1)
         models.append(TrainedModel(name, "dp-fedavg", dp.cohort, dp.rounds, None, plan, rate))

@@ -1,12 +1,15 @@
 """Train a run's models on any Grid: the warm start first, then all the others side by side."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, MetricRecord
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
+from torch import nn
 
 from fl_naf import progress, wire
 from fl_naf.clients import make_client_app
@@ -51,14 +54,8 @@ def train_models(run: Run, grid: Grid) -> None:
     work = _work(run, corpus, "train")
     models = [model for model in run.models if model.method != "public"]
     progress.say(f"Training {', '.join(model.name for model in models)} on {len(work):,} units")
-    strategies = {"safe" if m.method == "safe" else m.name: _strategy(run, m, text) for m in models}
-    parallel = Parallel(
-        strategies, roster=Roster.pooled(work), folder=run.path, seed=stored_seed(run)
-    )
-    results = parallel.start(
-        grid, ArrayRecord(start.state_dict()), evaluate_fn=_scorers(models, text)
-    )
-    curves |= {name: _curve(result) for name, result in results.results.items()}
+    results = _federate(run, grid, models, start, text, Roster.pooled(work), run.path)
+    curves |= {name: _curve(result) for name, result in results.items()}
     for model in models:
         if model.plan and run.config.dp.shorten and (kept := dp_steps.shorten(run, text, model)):
             curves[model.name][model.rounds] = kept
@@ -77,17 +74,35 @@ def _warm_start(run: Run, grid: Grid, corpus: Corpus, text: PublicText) -> dict[
         arrays, rounds, curve = best.arrays, best.steps, best.curve
     else:
         work = _work(run, corpus, "public")
-        options: dict[str, Any] = {"folder": run.paths.warm_start, "seed": stored_seed(run)}
         roster = Roster.pooled({unit: work[unit] for unit in text.units})
-        result = (
-            Parallel({model.name: _strategy(run, model, text)}, roster=roster, **options)
-            .start(grid, ArrayRecord(initial.state_dict()), evaluate_fn=_scorers([model], text))
-            .results[model.name]
-        )
+        results = _federate(run, grid, [model], initial, text, roster, run.paths.warm_start)
+        result = results[model.name]
         arrays, rounds, curve = wire.arrays_of(result.arrays), model.rounds, _curve(result)
     about = {"method": "public", "publishable": False, "rounds": rounds, "curve": curve}
     Store(run.path).save_model(model.name, arrays, about)
     return curve
+
+
+def _federate(
+    run: Run,
+    grid: Grid,
+    models: list[TrainedModel],
+    start: nn.Module,
+    text: PublicText,
+    roster: Roster,
+    folder: Path,
+) -> dict[str, Result]:
+    """Train `models` side by side, and score each on held-back public text now and then."""
+
+    def point(rounds: int, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        due = server_round % max(rounds // _CURVE_POINTS, 1) == 0 or server_round == rounds
+        metrics = text.score(wire.arrays_of(arrays)) if due else None
+        return MetricRecord(dict(metrics)) if metrics else None
+
+    strategies = {"safe" if m.method == "safe" else m.name: _strategy(run, m, text) for m in models}
+    parallel = Parallel(strategies, roster=roster, folder=folder, seed=stored_seed(run))
+    evaluate_fn = {model.name: partial(point, model.rounds) for model in models}
+    return parallel.start(grid, ArrayRecord(start.state_dict()), evaluate_fn=evaluate_fn).results
 
 
 def _train_config(run: Run, table: ModelSettings) -> dict[str, Any]:
@@ -127,16 +142,5 @@ def _work(run: Run, corpus: Corpus, split: Split) -> dict[str, float]:
     return dict(zip(corpus.units(split), work, strict=True))
 
 
-def _scorers(models: list[TrainedModel], text: PublicText) -> dict[str, Any]:
-    """For each model, an `evaluate_fn` that scores it on held-back public text, now and then."""
-
-    def point(rounds: int, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        due = server_round % max(rounds // _CURVE_POINTS, 1) == 0 or server_round == rounds
-        metrics = text.score(wire.arrays_of(arrays)) if due else None
-        return MetricRecord(dict(metrics)) if metrics else None
-
-    return {model.name: partial(point, model.rounds) for model in models}
-
-
-def _curve(result: Any) -> dict[int, dict[str, Any]]:
+def _curve(result: Result) -> dict[int, dict[str, Any]]:
     return {r: dict(metrics) for r, metrics in result.evaluate_metrics_serverapp.items()}

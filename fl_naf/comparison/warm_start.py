@@ -60,7 +60,7 @@ def train_pooled(
             best.steps, best.loss = step, losses[-1]
 
     last = settings.rounds
-    with progress.task("Warm start") as task, repeatable(device):
+    with progress.task("Warm start, in steps") as task, repeatable(device):
         seed_generators(0, device)
         for step, batch in enumerate(_batches(rows, settings.batch_size), 1):
             trainer.begin(weights.arrays(), list(weights.spans), sgd, Preconditioner())

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fl_naf import wire
-from fl_naf.errors import HostError, InputError, TrainingError, check_count, check_number
+from fl_naf.errors import InputError, check_count, check_number
 from fl_naf.strategies.aggregators.grid import wave_size
 from fl_naf.strategies.aggregators.kinds import HostAggregator, NodeAggregator
 from fl_naf.strategies.observers import (
@@ -177,19 +177,13 @@ class UnitStrategy(Strategy):
                 for model in unfinished:
                     model.commit()  # The key must be stored before a cohort is drawn from it.
             kind = HostAggregator if directory.hosts else NodeAggregator
-            aggregator = kind(directory, grid, timeout, wave_size(initial_arrays))
-            on_clients = partial(
-                evaluate_on_clients, grid, directory, evaluate_config or {}, timeout
-            )
-            on_server = partial(evaluate_on_server, evaluate_fns)
+            observers = [
+                partial(evaluate_on_clients, grid, directory, evaluate_config or {}, timeout),
+                partial(evaluate_on_server, evaluate_fns),
+            ]
             with showing_progress(models) as show:
-                try:
-                    loop.train(models, aggregator, [show, on_clients, on_server])
-                except HostError:
-                    raise
-                except TrainingError:  # Its remedy may be another setting, which a resume refuses.
-                    store.forget([model.name for model in models if not model.state.completed])
-                    raise
+                aggregator = kind(directory, grid, timeout, wave_size(initial_arrays), show)
+                loop.train(models, aggregator, [show, *observers])
         results = {model.name: _result(model) for model in models}
         return Results(results=results) if self._several else results[self._name]
 

@@ -14,7 +14,6 @@ from fl_naf import progress, wire
 from fl_naf.strategies.aggregators import messages
 from fl_naf.strategies.aggregators.grid import wave_size
 from fl_naf.strategies.roster.directory import Directory
-from fl_naf.training.loop import Observer
 from fl_naf.training.model import ModelInTraining
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -64,9 +63,12 @@ def evaluate_on_clients(
 
 
 @contextmanager
-def showing_progress(models: Sequence[ModelInTraining]) -> Iterator[Observer]:
-    """An observer for the progress display or, where that is off, for Flower's log."""
-    shown = {model: model.state.completed for model in models}
+def showing_progress(models: Sequence[ModelInTraining]) -> Iterator[Callable[..., None]]:
+    """An observer for the progress display or, where that is off, for Flower's log.
+
+    It may also be told the share of a model's open round that is done.
+    """
+    shown: dict[ModelInTraining, float] = {model: model.state.completed for model in models}
     total = sum(model.spec.cohort * model.last_round for model in models)
     done = sum(model.spec.cohort * min(shown[model], model.last_round) for model in models)
     logged = time.monotonic()
@@ -74,10 +76,11 @@ def showing_progress(models: Sequence[ModelInTraining]) -> Iterator[Observer]:
     def status() -> str:
         return ", ".join(_status(model) for model in models if not model.finished) or "done"
 
-    def observe(model: ModelInTraining) -> None:
+    def observe(model: ModelInTraining, share: float = 0.0) -> None:
         nonlocal logged
-        task.advance(model.spec.cohort * (model.state.completed - shown[model]), status)
-        shown[model] = model.state.completed
+        rounds = model.state.completed + share
+        task.advance(model.spec.cohort * (rounds - shown[model]), status)
+        shown[model] = rounds
         logs = _log.isEnabledFor(logging.INFO) and not progress.is_shown()
         if logs and time.monotonic() - logged > 5:
             _log.info("%s", status())

@@ -73,6 +73,7 @@ class ModelInTraining:
     def count_failures(self, summed: ClippedSum) -> None:
         """Keep count of failed updates. Raises if there have been some, and no others."""
         if summed.failed and not self._trained and summed.failed == summed.sampled:
+            self._store.forget_unstarted()  # The remedy may be a setting, which a resume refuses.
             raise TrainingError(
                 f"No unit could train {self.name}, so round {self.state.completed + 1} was neither "
                 f"released nor charged. The first reason: {summed.reasons[0]}"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from os import PathLike
@@ -115,11 +115,14 @@ class Store:
             )
         return arrays, about
 
-    def forget(self, names: Iterable[str]) -> None:
-        """Delete the checkpoints of models that have done no round."""
-        if self._paths:
-            for name in names:
-                self._paths.checkpoint(name).unlink(missing_ok=True)
+    def forget_unstarted(self) -> None:
+        """Delete the checkpoints of models that have done no round, and are not finished."""
+        if not self._paths:
+            return
+        kept = {*self.logged_rounds(), *(file.stem for file in self._paths.notice.parent.glob("*"))}
+        for file in self._paths.checkpoints.glob("*.safetensors"):
+            if not (file.stem in kept or files.read_arrays(file, FORMAT)[1]["completed"]):
+                file.unlink()
 
     def commit(self, name: str, arrays: Mapping[str, np.ndarray], about: Mapping[str, Any]) -> None:
         """Store a model with its optimiser, clip norm and ledger, all or nothing."""

@@ -293,3 +293,19 @@ def test_a_host_that_errs_for_long_joins_once_it_answers(monkeypatch):
     monkeypatch.setattr("fl_naf.strategies.roster.query._SECONDS_BETWEEN_LATER_TRIES", 0)
     log = run_hosts(erring(8, 6), rounds=8)[1].private_log
     assert (log[0]["sampled"], log[-1]["sampled"]) == (3, 6)
+
+
+def test_a_pool_gets_a_large_cohort_in_messages_of_bounded_size(monkeypatch):
+    monkeypatch.setattr("fl_naf.strategies.roster.directory._MOST_UNITS_A_MESSAGE", 2)
+    sent = []
+
+    def note(message, context, call_next):
+        if message.metadata.message_type == "train":
+            sent.append(message.content["config"][wire.UNITS])
+        return call_next(message, context)
+
+    strategy = DPFedAvg(plan(6), roster=Roster.pooled(UNITS), train_config={"lr": 0.05})
+    grid = grid_of(host_app(mods=[note], units=UNITS), 2)
+    result = strategy.start(grid, record(weight=np.zeros((1, 1), np.float32)))
+    assert values(result.arrays)["weight"].item() == pytest.approx(0.1, abs=1e-6)
+    assert sorted(map(len, sent)) == [1, 1, 2, 2]

@@ -4,6 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ from fl_naf.training.clipping import ClippedSum
 from fl_naf.training.model import ModelInTraining
 from fl_naf.training.randomness import Members
 
+# Is told a model, and the share of its open round that is done.
+ShowProgress = Callable[[ModelInTraining, float], None]
+
 _WAVE_BYTES = 256 << 20
 
 
@@ -28,16 +32,18 @@ def wave_size(arrays: ArrayRecord) -> int:
 class OpenRound:
     """A round whose sum is not yet whole. Its `jobs` are folded in order."""
 
-    def __init__(self, model: ModelInTraining, cohort: list[str]) -> None:
+    def __init__(self, model: ModelInTraining, parts: list[list[str]]) -> None:
+        sampled = sum(map(len, parts))
         state, self.model, self.number = model.state, model, model.state.completed + 1
-        self.sum = ClippedSum(state.weights, model.preconditioner, state.clip_norm, len(cohort))
+        self.sum = ClippedSum(state.weights, model.preconditioner, state.clip_norm, sampled)
         self.arrays = wire.record_of(state.weights.arrays())
         self.config: dict[str, Any] = {**model.spec.train_config, wire.ROUND: self.number}
         self.config[wire.STREAM] = model.stream
         if state.weights.frozen:
             self.config[wire.FROZEN] = state.weights.frozen
         self.client_metrics = MetricMean()
-        self.jobs: deque[Job] = deque()
+        self.jobs = deque(Job(self, units) for units in parts)
+        self.job_count = len(parts)
 
 
 @dataclass(eq=False)
@@ -56,7 +62,10 @@ class Job:
 class GridAggregator(ABC):
     """An `Aggregator` on a Flower Grid. It folds in the roster's order, however replies come."""
 
-    def __init__(self, directory: Directory, grid: Grid, timeout: float, wave: int) -> None:
+    def __init__(
+        self, directory: Directory, grid: Grid, timeout: float, wave: int, show: ShowProgress
+    ) -> None:
+        self._show = show
         self._directory, self._grid, self._timeout, self._wave = directory, grid, timeout, wave
         self._rounds: list[OpenRound] = []
         self._unsent: deque[Job] = deque()
@@ -80,8 +89,7 @@ class GridAggregator(ABC):
         return self._directory.members(shard)
 
     def submit(self, model: ModelInTraining, cohort: list[str]) -> None:
-        self._rounds.append(opened := OpenRound(model, cohort))
-        opened.jobs.extend(Job(opened, units) for units in self._directory.split(cohort))
+        self._rounds.append(opened := OpenRound(model, self._directory.split(cohort)))
         self._unsent.extend(opened.jobs)
 
     def next_sum(self) -> tuple[ModelInTraining, ClippedSum]:
@@ -89,7 +97,7 @@ class GridAggregator(ABC):
         while True:
             self._send_wave()
             for opened in self._rounds:
-                self._fold(opened.jobs)
+                self._fold(opened)
                 if not opened.jobs:
                     self._rounds.remove(opened)
                     opened.sum.metrics = opened.client_metrics.marked()
@@ -141,13 +149,15 @@ class GridAggregator(ABC):
                 self._in_flight.pop(message_id).outcome = f"no reply in {self._timeout:g} s"
         return len(self._in_flight) < len(asked)
 
-    def _fold(self, jobs: deque[Job]) -> None:
+    def _fold(self, opened: OpenRound) -> None:
         """Fold the outcomes that are next in order."""
+        jobs = opened.jobs
         while jobs and (outcome := jobs[0].outcome) is not None:
             reason = outcome if isinstance(outcome, str) else self._try_adding(jobs[0], outcome)
             if reason is None or self._give_up(jobs[0], reason):
                 jobs.popleft().outcome = None
                 self._held -= 1
+                self._show(opened.model, 1 - len(jobs) / opened.job_count)
             else:
                 self._send([jobs[0]])
 

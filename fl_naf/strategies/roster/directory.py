@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import logging
+import math
 import time
 from collections.abc import KeysView, Sequence
 
@@ -17,6 +18,7 @@ from fl_naf.units import shard_of
 
 _log = logging.getLogger("flwr")
 _SETTLE_SECONDS = 1.0  # Simulated nodes register one after another.
+_MOST_UNITS_A_MESSAGE = 1000  # Of a pool. `timeout` is for one message, however large the cohort.
 
 
 def is_local(grid: Grid) -> bool:
@@ -289,7 +291,9 @@ class Directory:
     def _deal(self, cohort: list[str]) -> list[list[str]]:
         """Longest first, each to the lightest hand."""
         work = self.roster._work
-        hands: list[list[str]] = [[] for _ in range(min(len(cohort), len(self._pool) or 1))]
+        hosts = len(self._pool) or 1
+        count = hosts * math.ceil(len(cohort) / hosts / _MOST_UNITS_A_MESSAGE)
+        hands: list[list[str]] = [[] for _ in range(min(len(cohort), count))]
         loads = [(0.0, index) for index in range(len(hands))]
         for unit in sorted(cohort, key=work.__getitem__, reverse=True):
             load, index = heapq.heappop(loads)
