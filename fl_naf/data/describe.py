@@ -35,6 +35,9 @@ def describe(summary: Mapping[str, Any]) -> str:
         "Skipped": "; ".join(skipped) or "nothing",
         "Not records": "; ".join(f"{why}: {count:,}" for why, count in summary["ignored"].items()),
         "Left out": "; ".join(left_out),
+        "Edited": f"{edited:,} post(s) last by someone else, and count as their owners' alone"
+        if (edited := summary.get("edited_by_others"))
+        else "",
         "Units": f"{summary['units']:,} ({splits})"
         + (f"; {empty:,} have no text" if empty else ""),
         "Public": _public(summary),

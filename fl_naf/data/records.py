@@ -39,7 +39,7 @@ class Note(NamedTuple):
     "skipped" is a record that is left out, and "ignored" a row or file that is no record.
     """
 
-    topic: Literal["skipped", "ignored", "unit_field", "text_field", "warning"]
+    topic: Literal["skipped", "ignored", "edited", "unit_field", "text_field", "warning"]
     what: str
     times: int = 1
 
@@ -89,6 +89,7 @@ class Tally:
         return {
             "records": self.with_text + notes["skipped"].total(),
             **{topic: dict(sorted(notes[topic].items())) for topic in ("skipped", "ignored")},
+            "edited_by_others": notes["edited"].total(),
             "code_blocks": self._code_blocks,
             **{topic: ", ".join(notes[topic]) for topic in ("unit_field", "text_field")},
             "warnings": warnings,

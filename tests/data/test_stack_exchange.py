@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_naf.data import prepare
+from fl_naf.units import SPLITS
 
 POSTS = [
     {"Id": 1, "PostTypeId": 1, "OwnerUserId": 8, "Title": "Why?", "Body": "<p>Tell me.</p>"},
@@ -23,6 +24,7 @@ SITE = {
     "PostHistory.xml": dump("posthistory", [{"UserId": 77, "Text": "Tell me."}]),
     "readme.txt": "About this dump.",
 }
+WIKI = "wiki, which has many authors"
 EXPECTED = {"8": ["Use </p>.", "Why?\n\nTell me."], "9": ["So."], "10": []}
 
 
@@ -73,7 +75,7 @@ def test_a_dump_reads_the_same_in_every_form(tmp_path, form):
     corpus = prepare(sources, tmp_path / "corpus")
     assert contents(corpus) == EXPECTED
     assert corpus.summary["records"] == 6
-    assert corpus.summary["skipped"] == {"no single author": 2, "only code": 1}
+    assert corpus.summary["skipped"] == {"no single author": 1, "only code": 1, WIKI: 1}
 
 
 def test_posts_and_comments_with_one_number_are_different_posts(tmp_path):
@@ -104,7 +106,7 @@ def test_api_replies_belong_to_their_own_authors():
 def test_sites_keep_their_ids_apart_with_a_warning(tmp_path):
     sources = [site(tmp_path / "tea", {1: "a"}), site(tmp_path / "chess", {1: "b"})]
     corpus = prepare(sources, tmp_path / "corpus")
-    assert contents(corpus) == {"tea:1": ["a"], "chess:1": ["b"]}
+    assert contents(corpus) == {"1": ["a"], "chess:1": ["b"]}
     assert "One person may be several units" in corpus.summary["warnings"][0]
     assert contents(prepare(sources, tmp_path / "corpus", one_site=True)) == {"1": ["a", "b"]}
 
@@ -112,11 +114,56 @@ def test_sites_keep_their_ids_apart_with_a_warning(tmp_path):
 def test_sites_are_joined_by_account(tmp_path):
     site(tmp_path / "all/chess", {1: "a", 2: "b"}, {1: 100, 2: 200})
     site(tmp_path / "all/tea", {1: "c", 5: "d"}, {1: 300, 5: 100})
-    write(tmp_path / "all", {"z.json": page("superuser.com", 1, 200, "e")})
+    write(tmp_path / "all/z", {"z.json": page("superuser.com", 1, 200, "e")})
     corpus = prepare(tmp_path / "all", tmp_path / "corpus")
-    expected = {"account:100": ["a", "d"], "account:200": ["e", "b"], "account:300": ["c"]}
+    expected = {"1": ["a", "d"], "2": ["b", "e"], "account:300": ["c"]}
     assert contents(corpus) == expected
     assert not any("several units" in warning for warning in corpus.summary["warnings"])
+
+
+@pytest.mark.parametrize("with_accounts", [False, True])
+def test_a_later_site_renames_and_moves_nobody(tmp_path, with_accounts):
+    sites, before = [], {}
+    for number, name in enumerate(["tea", "chess", "beer"]):
+        users = range(1, 41)
+        accounts = {user: 100 + 20 * number + user for user in users} if with_accounts else None
+        sites.append(site(tmp_path / name, {user: f"{name} {user}" for user in users}, accounts))
+        corpus = prepare(sites, tmp_path / "corpus")
+        places = {
+            text: (unit, split)
+            for split in SPLITS
+            for unit in corpus.units(split)
+            for text in corpus.texts(unit)
+        }
+        assert places.items() > before.items()
+        before = places
+    assert corpus.summary["units"] == (80 if with_accounts else 120)
+    assert "ids on tea, which was read first" in corpus.summary["warnings"][-1]
+
+
+@pytest.mark.parametrize("form", ["xml", "csv", "json"])
+def test_wikis_and_deleted_posts_are_left_out_and_edits_are_counted(form):
+    names = ("PostTypeId", "OwnerUserId", "Body", "LastEditorUserId")
+    names += ("CommunityOwnedDate", "DeletionDate")
+    rows = [
+        (2, 1, "mine", "", "", ""),
+        (2, 1, "my own edit", 1, "", ""),
+        (2, 2, "edited", 1, "", ""),
+        (2, 3, "community wiki", 1, "2020-01-01", ""),
+        (5, 4, "tag wiki", "", "", ""),
+        (4, 4, "its excerpt", "", "", ""),
+        (2, 5, "deleted", "", "", "2020-01-01"),
+    ]
+    filled = [{name: v for name, v in zip(names, row, strict=True) if v} for row in rows]
+    content = {
+        "xml": dump("posts", filled),
+        "csv": "\n".join(",".join(map(str, row)) for row in [names, *rows]),
+        "json": json.dumps(filled),
+    }
+    found, summary = read(f"a.{form}", content[form])
+    assert found == {"1": ["mine", "my own edit"], "2": ["edited"]}
+    assert summary["skipped"] == {WIKI: 3, "deleted post": 1}
+    assert (summary["records"], summary["edited_by_others"]) == (7, 1)
 
 
 def test_one_site_in_several_forms_stays_one_site(tmp_path):

@@ -9,7 +9,25 @@ from fl_naf.data.names import unit_name
 
 USER_ID = frozenset(("owneruserid", "userid", "owner.userid"))
 """The keys under which dumps, exports and the API hold the same user id."""
+_WIKI_TYPES = ("3", "4", "5", "7", "8")
 _POST_KEYS = ("commentid", "answerid", "questionid", "id", "postid")
+
+
+def why_left_out(fields: Mapping[Any, Any], choice: Choice, text: str) -> str | None:
+    """Why the post cannot count as its owner's text, if it cannot."""
+    if text in ("[deleted]", "[removed]") or _has(fields, choice, "deletiondate"):
+        return "deleted post"
+    is_tag_wiki = "posttypeid" in choice.names and _kind(fields, choice) in _WIKI_TYPES
+    if choice.unit and (is_tag_wiki or _has(fields, choice, "communityowneddate")):
+        return "wiki, which has many authors"
+    return None
+
+
+def edited_by_another(fields: Mapping[Any, Any], choice: Choice, author: str) -> bool:
+    """Whether someone else made the last edit. The sources name no earlier editor."""
+    editor = choice.value(fields, "lasteditoruserid") or choice.value(fields, "lasteditor")
+    editor = unit_name(editor.get("user_id") if isinstance(editor, dict) else editor)
+    return editor != author if editor else _has(fields, choice, "lasteditordisplayname")
 
 
 def own_title(fields: Mapping[Any, Any], choice: Choice) -> str:
@@ -36,6 +54,11 @@ def markup_of(choice: Choice) -> Markup:
         return "post"
     comment = "text" in choice.texts and "postid" in choice.names
     return "markdown" if comment or "bodymarkdown" in choice.texts else "auto"
+
+
+def _has(fields: Mapping[Any, Any], choice: Choice, key: str) -> bool:
+    value = choice.value(fields, key)
+    return value is not None and str(value).strip().lower() not in ("", "null", "nan", "na", "nat")
 
 
 def _post_key(choice: Choice) -> str:

@@ -38,6 +38,7 @@ class RowReader:
         self._choices: dict[tuple[Any, ...], Choice] = {}
         self._notes: dict[Note, None] = {}
         self._unit_key = self._first_site = ""
+        self._edited = 0
 
     def read(self, rows: Iterable[Row | Record | Note]) -> Reading:
         """The record of each row. Whatever else is among `rows` is passed on."""
@@ -53,11 +54,13 @@ class RowReader:
             if (count := count + 1) == _PATIENCE:
                 self._check_fields()
         self._check_fields()
-        yield from self._notes
+        yield from (*self._notes, Note("edited", "posts", self._edited))
 
     def _record(self, fields: Mapping[Any, Any]) -> Record | Note:
         choice = self._choices.get(names := tuple(fields)) or self._choose(names)
         text = "\n\n".join([as_text(choice.value(fields, key)) for key in choice.texts])
+        if reason := posts.why_left_out(fields, choice, text):
+            return Note("skipped", reason)
         title = "" if self._options.text_field else posts.own_title(fields, choice)
         unit, spelling = self._file if choice.whole == "file" else None, None
         if choice.whole == "post":
@@ -68,6 +71,9 @@ class RowReader:
             if unit := unit_name(spelling):
                 if key != self._unit_key:
                     self._change_unit_key(key, choice)
+                self._edited += key in posts.USER_ID and posts.edited_by_another(
+                    fields, choice, unit
+                )
                 unit = self._on_site(unit) if key in posts.USER_ID else unit
         if "site" in choice.names:
             self._note_site(str(fields[choice.names["site"][0]]))

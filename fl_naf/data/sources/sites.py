@@ -48,12 +48,18 @@ def site_of_item(item: Any) -> str | None:
 
 
 class Sites:
-    """Names users when several sites are read at once. With one site, an id is the name."""
+    """Names the users of several sites, so that a later site renames no earlier site's user.
+
+    On the first site an id is the name, as if that site were alone. A user of a later site joins
+    the first site's user with the same account, or else is `account:N`, or else `site:id`.
+    """
 
     def __init__(self, site_of: Mapping[Path, str | None]) -> None:
         self._site_of = site_of
         self._accounts: dict[str, dict[str, str]] = {site: {} for site in site_of.values() if site}
-        self._unjoined: dict[str, set[str]] = {}
+        self._unjoined: dict[str | None, set[str]] = {}
+        self._first = next(iter(self._accounts), None)
+        self._on_first: dict[str, str] = {}
         self.several = len(self._accounts) > 1
 
     def learn(self, site: str, accounts: Iterable[tuple[object, object]]) -> None:
@@ -61,23 +67,28 @@ class Sites:
         for user, account in accounts:
             if (user_name := unit_name(user)) and (account_name := unit_name(account)):
                 self._accounts[site].setdefault(user_name, account_name)
+                if site == self._first:
+                    self._on_first.setdefault(account_name, user_name)
 
     def namer(self, site: str | None) -> Callable[[str], str]:
         """The function from an id on `site` to a unit's name."""
 
         def name(user: str) -> str:
-            if site and (account := self._accounts[site].get(user)):
-                return f"account:{account}"
-            if not user.startswith(("post:", "comment:")):
-                self._unjoined.setdefault(site or "sources of no known site", set()).add(user)
-            return f"{site}:{user}" if site else user
+            account = self._accounts[site or ""].get(user)
+            if not account and not user.startswith(("post:", "comment:")):
+                self._unjoined.setdefault(site, set()).add(user)
+            if site == self._first:
+                return user
+            return (
+                self._on_first.get(account, f"account:{account}") if account else f"{site}:{user}"
+            )
 
-        return name if self.several else str
+        return name if self.several and site else str
 
     def warnings(self) -> Iterator[str]:
         """Where ids may have been joined wrongly, or could not be joined."""
         posts = [site for path, site in self._site_of.items() if "posts.xml" in plain_name(path)]
-        unplaced = len(self._accounts) == 1 and None in self._site_of.values()
+        unplaced = self._accounts and None in self._site_of.values()
         if unplaced or len(set(posts)) < len(posts):
             yield (
                 "The user ids of several sources were taken as one site's. If they come from "
@@ -89,4 +100,9 @@ class Sites:
                 f"One person may be several units: {len(self._accounts)} sites were read, and some "
                 f"users have no AccountId ({counts}). Put each site's Users.xml beside its "
                 "Posts.xml, or pass --one-site if the user ids are all from one site."
+            )
+        if self.several:
+            yield (
+                f"Units are named by their ids on {self._first}, which was read first. To keep "
+                "their names and splits when you add a site, keep that one first."
             )
