@@ -96,6 +96,11 @@ def _sizes(corpus: Corpus, declared: int | None) -> defaults.Sizes:
     # The splits are hashes of names, so one that no model is protected on tells the size.
     outside = bool(corpus.summary.get("public_source"))
     estimate = 9 * test if outside else 8 * public
+    if outside and not declared and any(unit.startswith("later:") for unit in corpus.units("test")):
+        raise InputError(
+            "With --public and the date split, only the training users tell the data's size, and a "
+            "safe model's settings must not count them. Declare a round --population."
+        )
     if declared and not declared / 2 <= train <= 2 * declared:
         raise InputError(
             f"population is {declared:,}, and the data has {train:,} train units. Declare a round "
@@ -128,6 +133,11 @@ def _check_sizes(corpus: Corpus, settings: Settings) -> None:
     for split, use in {"test": "evaluation", "public": "the vocabulary and warm start"}.items():
         if (split == "test" or needs_public) and not corpus.sentence_counts(split).any():
             raise InputError(f"Too few units: no {split} unit has text, for {use}. Use more data.")
+    if settings.model in PRESETS and not corpus.vocabulary().words:
+        raise InputError(
+            "Too few public units: no word is used by enough of them to enter the vocabulary. Give "
+            "text that is free to use with --public, or a word list with --vocabulary."
+        )
     if settings.warm_start and not split_public(corpus)[0]:
         raise InputError("Too few public units for a warm start. Set warm_start = false.")
 

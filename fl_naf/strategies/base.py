@@ -51,7 +51,8 @@ class StrategyOptions(TypedDict, total=False):
     folder
         Where to commit rounds, and to resume from.
     seed
-        Makes cohorts and noise repeatable. Whoever knows or guesses it can take the noise off.
+        Makes cohorts and noise repeatable. Whoever knows or guesses it can take the noise off, and
+        so can whoever has two runs that used it.
     fraction_evaluate, client_metrics
         Run Flower's federated evaluation on this share of one-unit nodes; report the mean of their
         training metrics. No noise protects either, and their names say so.

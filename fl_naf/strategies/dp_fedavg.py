@@ -34,7 +34,9 @@ class DPFedAvg(UnitStrategy):
     server_step
         `server_step(arrays, mean)` takes the place of the multiplication by Rᵀ. From the model and
         the noisy mean of the clipped uR, both by key, it makes the update that the optimiser is
-        given. Apart from those two, it must read nothing that a protected unit has touched.
+        given. Apart from those two, it must read nothing that a protected unit has touched. It runs
+        before the round is committed, so it must keep and show nothing of the mean, and must not
+        fail because of it: a resumed round gets fresh noise.
     **options
         `optimizer`, `train_config`, `frozen`, `roster`, `folder`, `seed`, `fraction_evaluate` and
         `client_metrics`: see `fl_naf.strategies.base.StrategyOptions`.

@@ -27,6 +27,7 @@ text behind the initial weights, the vocabulary or a preconditioner.
 The folder ../private holds data and secrets: never share it.
 
 """
+_IF_SEED = ", if its seed is secret, cannot be guessed and is used for no other run"
 _VERDICT = re.compile(r"^(.+\.safetensors|CAVEAT): (.*)$", re.MULTILINE)
 
 
@@ -139,7 +140,7 @@ class Store:
         files.write_arrays(file, arrays, {"format": FORMAT, **about})
         verdict = "may be published" if about["publishable"] else "DO NOT PUBLISH"
         if about["publishable"]:
-            verdict += ", if its seed is secret and cannot be guessed" * about["seeded"]
+            verdict += _IF_SEED * about["seeded"]
             verdict += ", within the limits above"
         self.write_notice({file.name: verdict})
 

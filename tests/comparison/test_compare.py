@@ -192,3 +192,9 @@ def test_the_control_is_shard_one_again_with_other_randomness(data, tmp_path):
     )
     assert np.array_equal(ours["control"], theirs["control"])
     assert not np.allclose(ours["control"], ours["safe-1"])
+
+
+def test_a_vocabulary_with_no_word_is_refused(tmp_path):
+    pairs = [(u, u.upper() if split_of(u) == "public" else text) for u, text in records()]
+    with pytest.raises(InputError, match=r"no word is used by enough.*--public"):
+        train(pairs, tmp_path / "run", **SHORT)
