@@ -213,10 +213,13 @@ class _Job:
         given = self._config.get(wire.CLIP_NORM)
         clip_norm = math.inf if given == math.inf else check_number("clip norm", given, above=0)
         clipper = Clipper(clip_norm, self._arguments.device)
+        self._trainer.share_passes = self._config.get(wire.SHARE_PASSES) is True
         total = self._trainer.clipped_sum(units, self._load, clipper)
         report = ConfigRecord(
             {wire.UNITS: units, wire.FAILED: clipper.failed, wire.UNCLIPPED: clipper.unclipped}
         )
+        if clipper.empty:
+            report[wire.EMPTY] = clipper.empty
         if clipper.reason is not None:
             report[wire.REASON] = clipper.reason
         arrays = wire.record_of({key: total[key] for key in self._record if key in total})

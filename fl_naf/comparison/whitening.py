@@ -116,6 +116,7 @@ def unit_updates(
     model = copy.deepcopy(model).cpu()
     trainer, clipper = PackedTrainer(model), Clipper(np.inf, torch.device("cpu"))
     arrays = {key: tensor.numpy() for key, tensor in model.state_dict().items()}
+    trainer.share_passes = True  # The units are public.
     trainer.begin(arrays, keys, sgd, Preconditioner(matrices))
     loaded = {unit: Examples.from_loaded(load(unit), sgd.max_examples) for unit in units}
     return trainer.updates(units, lambda unit: (loaded[unit], 0), clipper)

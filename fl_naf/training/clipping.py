@@ -42,6 +42,8 @@ class ClippedSum:
         The sum of +1/2 for each update within the clip norm, and -1/2 for each beyond it.
     failed, reasons
         How many units added zero, and why the first few did.
+    empty
+        How many units had nothing to learn from: their update was zero.
     repeated
         How many replies came again, and were dropped.
     metrics
@@ -54,6 +56,7 @@ class ClippedSum:
         self._weights, self._preconditioner, self._clip_norm = weights, preconditioner, clip_norm
         self.total, self._update = np.zeros(weights.vector.size), np.empty(weights.vector.size)
         self.sampled, self.failed, self.repeated, self.centred_count = sampled, 0, 0, 0.0
+        self.empty = 0
         self.reasons: list[str] = []
         self.metrics: dict[str, float] = {}
 
@@ -76,6 +79,7 @@ class ClippedSum:
             raise ValueError("the update holds NaN or infinity")
         self._update *= clip_factor(norm, self._clip_norm)
         self.total += self._update
+        self.empty += not norm
         self.centred_count += 0.5 if norm <= self._clip_norm else -0.5
 
     def add_clipped(self, arrays: Mapping[str, np.ndarray], added: int, unclipped: int) -> None:

@@ -72,7 +72,8 @@ class ModelInTraining:
 
     def count_failures(self, summed: ClippedSum) -> None:
         """Keep count of failed updates. Raises if there have been some, and no others."""
-        if summed.failed and not self._trained and summed.failed == summed.sampled:
+        trained = summed.sampled - summed.failed - summed.empty
+        if summed.failed and not self._trained and not trained:
             self._store.forget_unstarted()  # The remedy may be a setting, which a resume refuses.
             raise TrainingError(
                 f"No unit could train {self.name}, so round {self.state.completed + 1} was neither "
@@ -81,7 +82,7 @@ class ModelInTraining:
         if summed.failed and not self._failed:
             why = _WHERE if self.spec.plan else repr(summed.reasons[0])
             _log.warning("%s: an update failed, and added zero. %s", self.name, why)
-        self._trained += summed.sampled - summed.failed
+        self._trained += trained
         self._failed += summed.failed
 
     def commit_round(self, summed: ClippedSum) -> None:

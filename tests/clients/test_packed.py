@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from client_messages import flat, host
+from flwr.app import ArrayRecord
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stock_clients import grid_of, plan
 from torch import nn
 
 from fl_naf import InputError
@@ -15,14 +17,24 @@ from fl_naf.clients.trainers.autograd import AutogradTrainer
 from fl_naf.clients.trainers.base import Clipper
 from fl_naf.clients.trainers.lstm import LstmTrainer
 from fl_naf.clients.trainers.packed import PackedTrainer
+from fl_naf.errors import TrainingError
 from fl_naf.models.lstm import Preset, WordLSTM
+from fl_naf.strategies import DPFedAvg, Roster, UnitFedAvg
 from fl_naf.training.preconditioner import Preconditioner
 
 TINY = Preset(words=20, embedding=6, hidden=8)
 KEYS = list(WordLSTM(TINY).state_dict())
 CPU = torch.device("cpu")
-TRAINERS = [PackedTrainer, LstmTrainer, lambda model: AutogradTrainer(model, None, CPU)]
 RARE = 23  # A word that `sentences` never uses.
+
+
+def sharing(model):
+    trainer = PackedTrainer(model)
+    trainer.share_passes = True
+    return trainer
+
+
+TRAINERS = [sharing, LstmTrainer, PackedTrainer, lambda model: AutogradTrainer(model, None, CPU)]
 
 
 def sentences(seed, count, longest=9):
@@ -99,7 +111,7 @@ def test_several_steps_with_dropout_and_weights_are_the_same_in_every_trainer():
     model, sgd = WordLSTM(TINY).double(), LocalSGD(0.7, 3, 2, 12, dropout=0.3, token_power=1)
     units, matrices = {n: sentences(n, 4 * n) for n in range(3)}, two_sided(model, KEYS)
     *written_out, general = (summed(make, model, units, sgd, matrices, 9)[0] for make in TRAINERS)
-    np.testing.assert_allclose(written_out, [general] * 2, rtol=0, atol=1e-11)
+    np.testing.assert_allclose(written_out, [general] * 3, rtol=0, atol=1e-11)
 
 
 def test_many_passes_add_up_to_the_units_one_by_one():
@@ -139,6 +151,51 @@ def test_one_unit_moves_the_sum_by_at_most_the_clip_norm(make, rows, adds):
     with_it, clipper = summed(make, model, neighbour, sgd, matrices, 0.5)
     assert np.linalg.norm(with_it - without) == pytest.approx(0.5 * adds, abs=1e-5)
     assert clipper.failed == (not adds)
+
+
+def chaotic():
+    """Its gradients explode, so a difference in the last bit grows to their whole size."""
+    model = WordLSTM(Preset(words=20, embedding=16, hidden=192))
+    model.lstm.weight_hh_l0.data.normal_(0, 2.0, generator=torch.Generator().manual_seed(0))
+    return model
+
+
+def long_rows(unit):
+    return np.random.default_rng(int(unit)).integers(1, 24, (1 + int(unit) % 5, 60))
+
+
+def test_in_a_chaotic_model_no_unit_changes_the_update_of_another():
+    app, units = make_client_app(chaotic, long_rows), [str(n) for n in range(12)]
+
+    def total(units):
+        return flat(host(app, chaotic(), units, 1.0, {"batch-size": 256})[0])
+
+    assert np.linalg.norm(total(units) - sum(total([unit]) for unit in units)) < 1e-6
+    assert np.linalg.norm(total(units) - total(units[1:])) == pytest.approx(1, abs=1e-5)
+
+
+def test_only_a_model_without_noise_lets_units_share_a_pass(monkeypatch):
+    sizes, one_pass = [], PackedTrainer._pass
+
+    def counted(self, units):
+        sizes.append(len(units))
+        return one_pass(self, units)
+
+    monkeypatch.setattr(PackedTrainer, "_pass", counted)
+    app = make_client_app(lambda: WordLSTM(TINY), long_rows)
+    options = {"roster": Roster.pooled(list("012")), "train_config": {"batch-size": 256}}
+    for strategy in (UnitFedAvg(cohort=3, rounds=1, **options), DPFedAvg(plan(3), **options)):
+        strategy.start(grid_of(app, 1), ArrayRecord(WordLSTM(TINY).state_dict()))
+    assert sizes == [3, 1, 1, 1]
+
+
+@pytest.mark.parametrize("batch_size", [1, 256])
+@pytest.mark.parametrize("roster", [None, Roster.pooled(list("012"))])
+def test_a_unit_with_no_targets_does_not_hide_that_no_unit_can_train(roster, batch_size):
+    app = make_client_app(lambda: WordLSTM(TINY), lambda unit: [[1, 99 * int(unit)]])
+    strategy = DPFedAvg(plan(3), roster=roster, train_config={"batch-size": batch_size})
+    with pytest.raises(TrainingError, match="No unit could train"):
+        strategy.start(grid_of(app, 3), ArrayRecord(WordLSTM(TINY).state_dict()))
 
 
 def test_the_config_switches_dropout_and_weights_on_for_single_examples_too():

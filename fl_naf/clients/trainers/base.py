@@ -28,6 +28,7 @@ class Clipper:
     device: torch.device
     failed: int = 0
     unclipped: int = 0
+    empty: int = 0  # Of the unclipped, those whose update is zero.
     reason: str | None = None  # Of the first failure.
 
     def factor(self, unit: str, norm: float) -> float:
@@ -36,6 +37,7 @@ class Clipper:
             self.fail(unit, FloatingPointError(f"training diverged to an update of norm {norm}"))
             return 0.0
         self.unclipped += norm <= self.clip_norm
+        self.empty += not norm
         factor = clip_factor(norm, self.clip_norm)
         # The rounding margin assumes 24 significant bits, which a subnormal float32 lacks.
         return factor if factor >= 2.0**-126 else 0.0
@@ -59,6 +61,10 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 class Trainer(ABC):
     """Model and units in, the sum of their clipped updates out, on one device."""
+
+    # Whether several units may share a product. That is quicker, but how one rounds then depends on
+    # the others, and a recurrent model can amplify rounding beyond the clip norm. So never for DP.
+    share_passes = False
 
     @abstractmethod
     def begin(

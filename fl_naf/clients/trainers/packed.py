@@ -1,12 +1,13 @@
-"""One gradient a unit for a `WordLSTM` on the CPU, with many units in each pass.
+"""One gradient a unit for a `WordLSTM` on the CPU, with one unit or many in each pass.
 
-Units that take a single step all start from the same weights, so their sentences share one forward
-and backward pass. A matrix's update for one unit is then GᵀX, over that unit's rows of the layer's
-inputs X and of the gradients G at its outputs. Forming it takes the same multiplications as
-forming only the sum would, and the norm is then that of the very values that are added.
+Units that take a single step all start from the same weights, so their sentences can share one
+forward and backward pass. A matrix's update for one unit is then GᵀX, over that unit's rows of the
+layer's inputs X and of the gradients G at its outputs. The preconditioner multiplies X, which is
+far smaller than the update, and the norm is that of the very values that are added.
 
-Every operation before the sum acts on each sentence apart, so a NaN stays with its unit. The other
-units in a pass can change an update only by how the products round.
+Every operation before the sum acts on each sentence apart, so a NaN stays with its unit. But the
+other units in a pass change how the products round. Unless `share_passes` is set, each unit has a
+pass of its own, and its update is the same bit for bit in any company.
 """
 
 import itertools
@@ -46,7 +47,7 @@ class _Pass:
 
 
 class PackedTrainer(LstmTrainer):
-    """Packs a host's units if each takes a single step. Otherwise it trains them one by one."""
+    """For units that each take a single step. Others are trained as `LstmTrainer` does."""
 
     def clipped_sum(self, units: Iterable[str], load: Loader, clipper: Clipper) -> Arrays:
         if not self._sgd.single_step:
@@ -102,7 +103,7 @@ class PackedTrainer(LstmTrainer):
                 clipper.factor(name, 0.0)
                 continue
             group.append(unit)
-            if sum(member.tokens for member in group) >= _PASS_TOKENS:
+            if not self.share_passes or sum(member.tokens for member in group) >= _PASS_TOKENS:
                 yield group
                 group = []
         if group:
@@ -142,7 +143,8 @@ class PackedTrainer(LstmTrainer):
         inputs = {"output.weight": projected, "projection.weight": kept, INPUT: embedded}
 
         if any(key.startswith(("lstm", "embedding")) for key in self._keys):
-            d_states = (d_projected @ weights["projection.weight"] * masks[1])[by_step]
+            d_states = self._scratch("d states", *states.shape)  # Aligned, for MKL's rounding.
+            d_states[:] = (d_projected @ weights["projection.weight"] * masks[1])[by_step]
             d_gates = self._scratch("d gates by sentence", *gates.shape)
             self._recurrence.backward(d_states).take(by_sentence, 0, d_gates, mode="clip")
             gradients["lstm"] = d_gates

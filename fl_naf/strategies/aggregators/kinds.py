@@ -38,6 +38,8 @@ class HostAggregator(GridAggregator):
     def _content(self, job: Job) -> RecordDict:
         model = job.round.model
         hosting = {wire.UNITS: job.units, wire.CLIP_NORM: float(model.state.clip_norm)}
+        if model.spec.plan is None:
+            hosting[wire.SHARE_PASSES] = True
         content = messages.instruction("train", job.round.arrays, job.round.config | hosting)
         if model.preconditioner.matrices:
             content[wire.PRECONDITIONER] = wire.record_of(model.preconditioner.matrices)
@@ -49,13 +51,16 @@ class HostAggregator(GridAggregator):
         if report is None or report.get(wire.UNITS) != job.units:
             raise ValueError("the reply is not a host's sum over the units that it was sent")
         failed, unclipped = report.get(wire.FAILED), report.get(wire.UNCLIPPED)
+        empty = report.get(wire.EMPTY, 0)
         if not (
             isinstance(failed, int)
             and isinstance(unclipped, int)
-            and 0 <= unclipped <= len(job.units) - failed <= len(job.units)
+            and isinstance(empty, int)
+            and 0 <= empty <= unclipped <= len(job.units) - failed <= len(job.units)
         ):
             raise ValueError("the host's counts are impossible")
         job.round.sum.add_clipped(arrays, len(job.units) - failed, unclipped)
+        job.round.sum.empty += empty
         if failed:
             job.round.sum.add_failure(str(report.get(wire.REASON, "")), failed)
 
