@@ -1,5 +1,7 @@
 """The `fl-naf` entry point, and its exit statuses: 0 done, 2 bad input, 1 anything else."""
 
+import io
+import os
 import sys
 import warnings
 
@@ -35,6 +37,11 @@ app.add_typer(audit, name="audit")
 
 def main() -> None:
     """Run the command line."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Windows gives redirected output a code page, which has no Greek letters.
+            chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+            stream.reconfigure(encoding=None if chosen else "utf-8", errors="backslashreplace")
     show_progress()
     typer.core.HAS_RICH = False  # Typer 0.20 escapes even plain help for Rich, with backslashes.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

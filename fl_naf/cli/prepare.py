@@ -31,13 +31,13 @@ def prepare(
     ] = None,
     unit_field: Annotated[
         str | None,
-        Option(help="The field that names the unit, or author, post, file or folder."),
+        Option(help="The field or column number that names the unit; or post, file, folder, key."),
     ] = None,
     text_field: Annotated[
         str | None, Option(help="The field that holds the text, or several with commas between.")
     ] = None,
     encoding: Annotated[
-        str | None, Option(help="The encoding of files that are not Unicode, such as cp1251.")
+        str | None, Option(help="The files' encoding, such as cp1251. Default: detected.")
     ] = None,
     vocabulary: Annotated[
         str | None,
@@ -58,9 +58,10 @@ def prepare(
 ) -> None:
     """Turn text by author into a corpus, and say what was skipped and what is shared."""
     from fl_naf import data
-    from fl_naf.data.describe import describe, describe_passage
+    from fl_naf.data.describe import describe, describe_passage, examples
+    from fl_naf.data.shared import check_shards
 
-    check_count("--shards", shards, at_least=2)
+    check_shards(shards, "--shards", at_least=2)
     check_count("--show-shared", show_shared, at_least=0)
     corpus = data.prepare(
         sources,
@@ -78,6 +79,8 @@ def prepare(
     if as_json:
         print(json.dumps(summary | ({"shared_passages": passages} if show_shared else {})))
     else:
-        print(describe(summary), *map(describe_passage, passages), sep="\n\n")
+        print(
+            f"{describe(summary)}\n{examples(corpus)}", *map(describe_passage, passages), sep="\n\n"
+        )
     for warning in summary["warnings"]:
         print(f"Warning: {warning}", file=sys.stderr)

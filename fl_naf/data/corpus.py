@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from fl_naf.data.names import unit_name
-from fl_naf.data.shared import SharedPassages, sentence_at
+from fl_naf.data.shared import SharedPassages, check_shards, sentence_at
 from fl_naf.data.tokens import BREAK, SENTENCE_WORDS, Vocabulary, check_words
 from fl_naf.errors import InputError, check_count
 from fl_naf.files import read_json
@@ -141,7 +141,7 @@ class Corpus:
         return f"Corpus({str(self.path)!r})"
 
     def _passages(self, shards: int) -> SharedPassages:
-        return SharedPassages(self._shared, self._splits, self._name, check_count("shards", shards))
+        return SharedPassages(self._shared, self._splits, self._name, check_shards(shards))
 
     def _members(self, split: str) -> np.ndarray:
         if split not in SPLITS:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fl_naf.data.corpus import Corpus
 from fl_naf.data.records import printable
 
 _ORIGINS = {
@@ -19,7 +20,9 @@ def describe(summary: Mapping[str, Any]) -> str:
     empty = summary["units_without_text"]
     skipped = [f"{reason}: {count:,}" for reason, count in summary["skipped"].items()]
     fields = [
-        f"{what}: {summary[key]}" for what in ("unit", "text") if summary[key := f"{what}_field"]
+        f"{key.removesuffix('_field')}: {summary[key]}"
+        for key in ("unit_field", "text_field", "encoding")
+        if summary.get(key)
     ]
     left_out = [
         f"{count:,} {what}"
@@ -47,6 +50,14 @@ def describe(summary: Mapping[str, Any]) -> str:
         "Shared text": ("\n" + " " * 13).join(_shared_text(summary)),
     }
     return "\n".join(f"{topic:<13}{text}" for topic, text in lines.items() if text)
+
+
+def examples(corpus: Corpus) -> str:
+    """A few units with the start of their text. No summary stores these."""
+    units = corpus.units("train") or corpus.units("test") or corpus.units("public")
+    starts = {unit: "".join(corpus.texts(unit)[:1]) for unit in units[:: -(-len(units) // 3)]}
+    lines = [printable(f"{u[:40]}: {' '.join(text.split())[:70]}") for u, text in starts.items()]
+    return f"{'Examples':<13}" + ("\n" + " " * 13).join(lines)
 
 
 def describe_passage(passage: Mapping[str, Any]) -> str:

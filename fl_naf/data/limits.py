@@ -1,6 +1,8 @@
 """How much a source may ask of the machine, and the refusals beyond that."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fl_naf.errors import InputError
@@ -9,6 +11,8 @@ MAX_RECORD = 1 << 24
 """Characters in one record: a line, a cell, an XML row or a text file."""
 MAX_DOCUMENT = 1 << 28
 """Characters in a JSON document that is not JSON Lines, and is therefore parsed whole."""
+MAX_BLANK = 1 << 21
+"""White space in a row: twice the lines of an empty spreadsheet."""
 MAX_DEPTH = 100
 """Levels of nesting in JSON and XML."""
 MAX_HTML_DEPTH = 1000
@@ -48,3 +52,20 @@ def check_space(folder: Path, needed: int, work: str) -> None:
             f"{work} needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free in "
             f"{folder}. Make room, or choose a larger disk."
         )
+
+
+@contextmanager
+def damage_refused(what: str) -> Iterator[None]:
+    """Turn the many errors of a library that unpacks into one refusal. The system's pass."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError | MemoryError) or getattr(error, "errno", 0) not in (
+            0,
+            None,
+            22,
+        ):
+            raise
+        raise InputError(
+            f"The {what} is damaged, cut short or locked ({type(error).__name__}). Get it again."
+        ) from error

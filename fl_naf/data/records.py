@@ -21,6 +21,16 @@ class Options(NamedTuple):
     one_site: bool = False
     public: bool = False
 
+    @property
+    def by_number(self) -> bool:
+        """Whether the fields are given as the numbers of columns, for a table with no header."""
+        unit = "1" if self.unit_field in ("post", "file") else self.unit_field
+        return f"{unit}{self.text_field}".replace(",", "").isdecimal()
+
+
+class NoRecords(InputError):
+    """A source has no author field or no text field. In a folder, such a file is passed over."""
+
 
 class Record(NamedTuple):
     """One text as plain prose. `unit` is None if it has no single author."""
@@ -39,7 +49,9 @@ class Note(NamedTuple):
     "skipped" is a record that is left out, and "ignored" a row or file that is no record.
     """
 
-    topic: Literal["skipped", "ignored", "edited", "unit_field", "text_field", "warning"]
+    topic: Literal[
+        "skipped", "ignored", "edited", "encoding", "unit_field", "text_field", "warning"
+    ]
     what: str
     times: int = 1
 
@@ -81,6 +93,13 @@ class Tally:
                 f"{merged:,} id(s) differ from another only in case, spacing or number format, "
                 "and were counted as the same unit."
             )
+        for whole in sorted(notes["unit_field"].keys() & {"file", "folder"}):
+            warnings.append(
+                f"Each {whole} is one unit. Someone who wrote in several {whole}s is several units "
+                "and is not protected, and all who wrote in one count as one author."
+                + " If each author has a folder, pass --unit-field folder."
+                * (whole == "file")
+            )
         if len(notes["unit_field"]) > 1:
             warnings.append(
                 f"The sources name units in different ways ({', '.join(notes['unit_field'])})."
@@ -91,7 +110,9 @@ class Tally:
             **{topic: dict(sorted(notes[topic].items())) for topic in ("skipped", "ignored")},
             "edited_by_others": notes["edited"].total(),
             "code_blocks": self._code_blocks,
-            **{topic: ", ".join(notes[topic]) for topic in ("unit_field", "text_field")},
+            **{
+                topic: ", ".join(notes[topic]) for topic in ("unit_field", "text_field", "encoding")
+            },
             "warnings": warnings,
         }
 

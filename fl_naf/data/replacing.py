@@ -22,16 +22,21 @@ def replacing(out: Path) -> Iterator[tuple[Path, Path]]:
     if out.is_dir() and set(os.listdir(out)) - own - {".DS_Store"}:
         raise InputError(f"{out} holds files that are not a corpus. Choose a new or empty folder.")
     work = out.with_name(f".{out.name}.partial")
-    new, old, scratch = work / "new", work / "old", work / "scratch"
+    new, old, scratch, lock = (
+        work / "new",
+        work / "old",
+        work / "scratch",
+        work.with_suffix(".lock"),
+    )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        work.mkdir(exist_ok=True)
+        lock.touch()
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
-    with exclusive(work / "lock", str(out)):
+    with exclusive(lock, str(out)):
         try:
             _clear(work, out)
-            new.mkdir()
+            new.mkdir(parents=True)
             scratch.mkdir()
             yield new, scratch
             if out.exists():
@@ -40,13 +45,11 @@ def replacing(out: Path) -> Iterator[tuple[Path, Path]]:
         finally:
             _clear(work, out)
             with suppress(OSError):
-                (work / "lock").unlink()
-                work.rmdir()
+                lock.unlink()
 
 
 def _clear(work: Path, out: Path) -> None:
     """Remove what a run left, first putting the old corpus back if it stopped mid-swap."""
     if (work / "old").exists() and not out.exists():
         (work / "old").rename(out)
-    for name in ("new", "old", "scratch"):
-        shutil.rmtree(work / name, ignore_errors=True)
+    shutil.rmtree(work, ignore_errors=True)

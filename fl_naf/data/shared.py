@@ -12,12 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from fl_naf.data.tokens import BREAK, tokenize
+from fl_naf.errors import InputError, check_count
 from fl_naf.units import SPLITS, shard_of
 
 PASSAGE_WORDS = 10
 _BUCKETS = 64
 _PENDING_KEYS = 1 << 20
 _MULTIPLIER = np.int64(0x2545F4914F6CDD1D)
+
+
+def check_shards(shards: int, name: str = "shards", at_least: int = 1) -> int:
+    """Return `shards` if a corpus could have that many."""
+    if check_count(name, shards, at_least=at_least) > 10**9:
+        raise InputError(f"{name} is more than any corpus has units. Give at most 1,000,000,000.")
+    return int(shards)
 
 
 def is_word(token: str) -> bool:

@@ -1,6 +1,8 @@
 import json
 import pickle
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +160,20 @@ def test_a_second_run_into_the_same_folder_is_refused(tmp_path):
         yield "c", "three"
 
     assert set(contents(prepare(pairs(), tmp_path / "corpus"))) == {"a", "c"}
+
+
+def test_a_run_that_waited_for_another_replaces_its_corpus(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        waiting = []
+
+        def pairs():
+            yield "a", "one"
+            waiting.append(pool.submit(prepare, [("b", "two")], tmp_path / "corpus"))
+            time.sleep(0.2)
+
+        prepare(pairs(), tmp_path / "corpus")
+        assert contents(waiting[0].result()) == {"b": ["two"]}
+    assert [path.name for path in tmp_path.iterdir()] == ["corpus"]
 
 
 def test_a_folder_with_other_files_is_never_replaced(corpus):

@@ -3,6 +3,8 @@
 import hashlib
 import io
 import lzma
+import random
+import shutil
 import sqlite3
 import tarfile
 import tempfile
@@ -12,6 +14,7 @@ from contextlib import closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import py7zr
 import pytest
@@ -114,9 +117,21 @@ class Handler(SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def copyfile(self, source, outputfile):
+    def do_GET(self):
+        """Serves ranges as RFC 9110 says, and cuts each answer off as `cuts` says."""
         self.server.requests.append(self.path)
-        outputfile.write(source.read(self.server.cut_at if "xml" not in self.path else None))
+        if not (path := Path(self.translate_path(self.path))).is_file():
+            return self.send_error(404)
+        content = path.read_bytes()
+        tag = f'"{hashlib.md5(content).hexdigest()}"'
+        start = int(self.headers["Range"][6:-1]) if self.headers["If-Range"] == tag else 0
+        self.send_response(206 if start else 200)
+        self.send_header("ETag", tag)
+        self.send_header("Content-Length", len(content) - start)
+        self.end_headers()
+        cut_at = self.server.cuts.pop(0) if self.server.cuts else None
+        self.server.sent += self.wfile.write(content[start:][:cut_at])
+        return None
 
 
 @pytest.fixture
@@ -124,7 +139,8 @@ def server(tmp_path, monkeypatch):
     """A mirror on loopback that serves `server.folder`."""
     (folder := tmp_path / "served").mkdir()
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        server.folder, server.requests, server.cut_at = folder, [], None
+        server.folder, server.requests, server.cuts, server.sent = folder, [], [], 0
+        monkeypatch.setattr(download, "_WAITS", (0, 0))
         monkeypatch.setenv("FL_NAF_MIRROR", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("FL_NAF_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -164,14 +180,57 @@ def test_a_wrong_checksum_keeps_nothing(server, tmp_path):
     assert cached(tmp_path) == []
 
 
-def test_a_broken_download_keeps_nothing_and_can_be_repeated(server, tmp_path):
-    (server.folder / "stackoverflow.sqlite.lzma").write_bytes(lzma.compress(database(ROWS)))
-    server.cut_at = 100
-    with pytest.raises(OSError, match="Cannot download"):
+def publish_large(folder, seed):
+    """A data set that packs to about 400 kB, and the text of its user 003."""
+    noise = random.Random(seed)
+    rows = [("train", "003", noise.randbytes(4000).hex()) for _ in range(90)]
+    packed = lzma.compress(database(ROWS + rows), preset=0)
+    (folder / "stackoverflow.sqlite.lzma").write_bytes(packed)
+    return len(packed), [row[2] for row in rows]
+
+
+def test_a_download_that_keeps_breaking_off_goes_on_from_where_it_was(server, tmp_path):
+    size, texts = publish_large(server.folder, seed=0)
+    server.cuts = [70_000] * 4
+    assert prepare("stackoverflow", tmp_path / "corpus").texts("003") == texts
+    assert len(server.requests) == 5
+    assert server.sent < 1.1 * size
+    assert cached(tmp_path) == ["stackoverflow.sqlite.lzma"]
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_later_run_goes_on_unless_the_file_was_replaced(server, tmp_path, replaced):
+    publish_large(server.folder, seed=0)
+    server.cuts = [200_000, 0, 0]
+    with pytest.raises(OSError, match="Run the command again"):
         prepare("stackoverflow", tmp_path / "corpus")
-    assert cached(tmp_path) == []
-    server.cut_at = None
-    assert prepare("stackoverflow", tmp_path / "corpus").units("train") == ["001", "002"]
+    assert "stackoverflow.sqlite.lzma" not in cached(tmp_path)
+    (size, texts), server.sent = publish_large(server.folder, seed=replaced), 0
+    assert prepare("stackoverflow", tmp_path / "corpus").texts("003") == texts
+    assert server.sent == size if replaced else server.sent < size - 190_000
+
+
+def test_free_space_is_checked_before_unpacking(monkeypatch):
+    packed = lzma.compress(database(ROWS))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10 * len(packed)))
+    assert "Unpacking it needs about" in refusal("a.sqlite.lzma", packed)
+
+
+def test_the_counts_of_examples_are_not_required():
+    assert read("a.db", database(ROWS).replace(b"num_examples", b"other_column"))[1]["units"] == 42
+
+
+def test_the_data_sets_url_token_is_ours(tmp_path):
+    (words := tmp_path / "stackoverflow.word_count").write_text("see 9\n<URL> 5\n")
+    corpus = prepared(tmp_path, [("train", "1", "see <URL>")], vocabulary=words)
+    assert corpus.sentences("1")[0, 1:3].tolist() == [1, 2]
+    assert corpus.vocabulary().encode("See https://example.org") == [1, 2]
+
+
+def test_public_text_is_cut_into_sentences_like_the_data_sets(tmp_path):
+    corpus = prepared(tmp_path, ROWS, public=[(name, "Why c? Yes.") for name in "abc"])
+    assert corpus.texts("Public:a#1") == ["why c ?", "yes ."]
+    assert len(corpus.units("train") + corpus.units("test")) == 42
 
 
 def test_the_published_words_are_checked_used_and_marked(server, tmp_path, monkeypatch):

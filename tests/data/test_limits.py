@@ -29,7 +29,7 @@ def test_an_oversized_record_is_refused(name, template):
 def test_deep_nesting_is_refused(depth):
     nested = "[" * depth + "]" * depth
     assert "nesting" in refusal("a.jsonl", f'{{"author": "a", "text": "b", "c": {nested}}}')
-    assert "nesting" in refusal("a.xml", "<a>" * depth + "</a>" * depth)
+    assert "nesting" in refusal("a.xml", "<x>" * depth + "</x>" * depth)
     assert "nesting" in refusal("a.csv", "author,text\na," + "<div>" * depth * 10 + "b")
 
 

@@ -44,7 +44,8 @@ def test_python_objects_give_their_records(pairs):
     scattered = Partitioner([[row] for row in rows])
     splits = {"train": Dataset(rows[:1]), "test": Dataset(rows[1:])}
     with tempfile.TemporaryDirectory() as folder:
-        for source in (iter(pairs), grouped, Dataset(rows), splits, natural, scattered):
+        columns = dict(zip(("author", "text"), map(list, zip(*pairs, strict=True)), strict=True))
+        for source in (iter(pairs), grouped, columns, Dataset(rows), splits, natural, scattered):
             assert contents(prepare(source, Path(folder, "corpus"))) == grouped
 
 
@@ -75,6 +76,32 @@ def test_a_folder_of_text_files_by_file_or_by_folder(pairs, encoding, zipped):
         assert contents(corpus) == {name: [text] for name, text in files.items()}
         assert corpus.summary["ignored"] == {"file not read": 1}
         assert "--unit-field folder" in corpus.summary["warnings"][0]
+
+
+@pytest.mark.parametrize("whole", ["file", "folder"])
+def test_the_summary_says_what_a_file_or_folder_as_the_unit_means(tmp_path, whole):
+    write(tmp_path / "in", {"a/one.txt": "One."})
+    warnings = prepare(tmp_path / "in", tmp_path / "corpus", unit_field=whole).summary["warnings"]
+    assert f"wrote in several {whole}s is several units and is not protected" in warnings[0]
+
+
+def test_a_folders_files_without_records_are_counted(tmp_path):
+    files = {
+        "channels.json": [{"id": "C01", "name": "general", "members": ["U0A", "U0B"]}],
+        "users.json": [{"id": "U0A", "name": "ada"}],
+        "ids.json": [1, 2, 3],
+        "general/1.json": [{"user": "U0A", "text": "One."}, {"user": "U0B", "text": "Two."}],
+        "general/2.json": [{"bot_id": "B01", "text": "Build passed."}],
+    }
+    write(tmp_path / "in", {name: json.dumps(value) for name, value in files.items()})
+    write(tmp_path / "in", {"sizes.csv": "day,size\n1,2\n"})
+    corpus = prepare(tmp_path / "in", tmp_path / "corpus")
+    assert contents(corpus) == {"u0a": ["One."], "u0b": ["Two."]}
+    assert corpus.summary["ignored"]["file without authors or text"] == 5
+    assert "passed over" in corpus.summary["warnings"][0]
+    for source, options in [("in/users.json", {}), ("in", {"unit_field": "typo"})]:
+        with pytest.raises(InputError, match="The fields are"):
+            prepare(tmp_path / source, tmp_path / "corpus", **options)
 
 
 def test_a_file_that_is_a_unit_is_prose_whatever_it_looks_like():

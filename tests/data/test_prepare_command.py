@@ -1,9 +1,14 @@
 import json
+import os
 import shlex
+import subprocess
+import sys
 
+import pytest
 from corpus_checks import names_in
 from typer.testing import CliRunner
 
+from fl_naf import InputError
 from fl_naf.cli.main import app
 
 PASSAGE = (
@@ -32,8 +37,8 @@ def test_json_has_the_counts_and_warnings_go_to_standard_error(tmp_path):
 
 def test_the_printed_command_gives_k_for_the_group(tmp_path):
     output = run(tmp_path).stdout
-    assert "ferry" not in output
-    command = shlex.split(output[output.index("fl-naf table") :])
+    assert "g=3, d=" not in output
+    command = shlex.split(output[output.index("fl-naf table") :].splitlines()[0])
     table = CliRunner().invoke(app, [*command[1:], "--format", "json"], catch_exceptions=False)
     assert json.loads(table.stdout)["rows"][0]["group"] == 3
 
@@ -42,3 +47,34 @@ def test_passages_are_shown_on_request_and_stay_text(tmp_path):
     output = run(tmp_path, "--show-shared", "1").stdout
     assert "the ferry carried" in output
     assert output.replace("\n", "").isprintable()
+
+
+def test_a_few_units_are_shown_as_understood_and_never_stored(tmp_path):
+    output = run(tmp_path).stdout
+    assert "encoding: utf-8" in output
+    assert output[output.index("Examples") :].count(": Hello.") == 2
+    assert "Hello" not in (tmp_path / "corpus/corpus.json").read_text()
+
+
+def test_an_absurd_number_of_shards_is_refused_before_any_work(tmp_path):
+    with pytest.raises(InputError, match="--shards is more than"):
+        run(tmp_path, "--shards", str(10**23))
+    assert not (tmp_path / "corpus").exists()
+
+
+def test_output_survives_a_windows_code_page(tmp_path):
+    (tmp_path / "a.csv").write_text("author,text\nεva,Café ≤ tea\n", encoding="utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "fl_naf",
+        "prepare",
+        tmp_path / "a.csv",
+        "--out",
+        tmp_path / "c",
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True
+    )
+    assert done.returncode == 0
+    assert "\\u03b5va: Café \\u2264 tea" in done.stdout.decode("cp1252")

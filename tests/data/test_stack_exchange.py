@@ -100,7 +100,7 @@ def test_api_replies_belong_to_their_own_authors():
     found, summary = read("a.json", json.dumps({"items": [item | {"answers": answers}]}))
     assert found == {"8": ["A & B\n\nTell me."], "9": ["So."]}
     assert summary["skipped"] == {"no single author": 1}
-    assert summary["ignored"] == {"reply listed without its text": 1}
+    assert summary["ignored"] == {"object with no text of its own": 1}
 
 
 def test_sites_keep_their_ids_apart_with_a_warning(tmp_path):

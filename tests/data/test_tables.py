@@ -6,12 +6,14 @@ import json
 import lzma
 from contextlib import suppress
 
+import openpyxl
 import pytest
 from corpus_checks import by_unit, dump, read, records, refusal, seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fl_naf import InputError
+from fl_naf.data.sources.streams import zstd
 
 CLEAN = {"1": ["One, two.", "Five."], "2": ["Three."]}
 
@@ -31,7 +33,7 @@ def parquet_bytes(columns):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from([[], [["Export of 3 May"], []]]),
     st.permutations([0, 1, 2, 3]),
-    st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress]),
+    st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress, zstd.compress]),
 )
 def test_any_saved_table_gives_its_rows(
     pairs, separator, encoding, end, quoting, title, order, pack
@@ -93,6 +95,51 @@ def test_untidy_tables_give_the_clean_result(content, ignored):
     assert (found, summary["ignored"]) == (CLEAN, ignored)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("above", [[], [["Export"], []], [["n", "user", "text"]]])
+def test_columns_are_chosen_by_number_from_one(name, separator, above):
+    rows = [[2, 1, "One, two."], [3, 2, "Three."], [4, 1, "Five."]]
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(above + rows)
+    assert read(name, text.getvalue(), unit_field="2", text_field="3")[0] == CLEAN
+    assert "from 1 to 3" in refusal(name, text.getvalue(), unit_field="0", text_field="3")
+
+
+def test_a_table_saved_as_txt_under_many_lines():
+    content = 'Forum export\na\nb\nc\nd\ne\nauthor,text\r\n1,"One, two."\r\n2,Three.\r\n1,Five.\r\n'
+    assert read("a.txt", content)[0] == CLEAN
+
+
+def workbook(*sheets):
+    book = openpyxl.Workbook()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+    book.save(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def test_every_sheet_of_a_workbook_is_read_or_counted():
+    first = [["Export"], [], ["User", "Text", "Likes"], [1, "One, two."], [2.0, "Three.", 4]]
+    content = workbook(first, [["Notes"], ["on the export"]], [["text", "user"], ["Five.", "1"]])
+    found, summary = read("a.xlsx", content)
+    assert (found, sum(summary["ignored"].values())) == (CLEAN, 2)
+    bare = workbook([[1, "One, two."], [2, "Three."], [1, "Five."]])
+    assert read("a.xlsx", bare, unit_field="1", text_field="2")[0] == CLEAN
+    assert "--unit-field 1" in refusal("a.xlsx", bare)
+    assert "rounded" in refusal("a.xlsx", workbook([["user", "text"], [1.23456789012345e18, "a"]]))
+
+
+def test_zstd_with_the_long_window_of_reddits_dumps():
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    content = packer.compress(b'{"author": "ann", "body": "Hello."}\n') + packer.flush()
+    with pytest.raises(zstd.ZstdError, match="memory"):
+        zstd.decompress(content)
+    assert read("RC_2021-03.zst", content)[0] == {"ann": ["Hello."]}
+    assert "cut short" in refusal("RC_2021-03.zst", content[:-3])
+
+
 def test_quotes_in_a_raw_tsv_are_text():
     found, _ = read("a.tsv", 'author\ttext\na\t"Hi," I said\nb\t"Never closed\nc\tFine\n')
     assert found == {"a": ['"Hi," I said'], "b": ['"Never closed'], "c": ["Fine"]}
@@ -121,8 +168,15 @@ def test_an_author_saved_in_two_encodings_is_one_unit():
 )
 def test_other_encodings_are_found(encoding, text):
     content = f"author;text\na;{text}\n".encode(encoding)
-    assert read("a.csv", content)[0] == {"a": [text]}
+    found, summary = read("a.csv", content)
+    assert (found, content.decode(summary["encoding"])) == ({"a": [text]}, content.decode(encoding))
     assert read("a.csv", content, encoding=encoding)[0] == {"a": [text]}
+
+
+def test_a_file_that_starts_as_ascii_is_utf_8():
+    content = "author,text\na," + "long " * 250_000 + "\nb,Zoë’s"
+    assert read("a.csv", content)[0]["b"] == ["Zoë’s"]
+    assert "--encoding" in refusal("a.csv", content.encode("cp1252"))
 
 
 def test_a_stated_encoding_is_used_and_a_wrong_one_is_refused():
@@ -149,7 +203,10 @@ def test_a_stated_encoding_is_used_and_a_wrong_one_is_refused():
         ("a.txt", "ann\tone\nbob\ttwo\n", "needs a header"),
         ("a.csv", bytes(range(256)) * 9, "not"),
         ("a.csv.gz", gzip.compress(b"author,text\na,one\n")[:-6], "cut short"),
-        ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "workbook is damaged"),
+        ("a.xls", b"", "Save it as .xlsx or CSV"),
+        ("a.txt", "who,what\nann,One.\nbob,Two.\n", "The fields are: who, what"),
+        ("a.csv.gz", gzip.compress(b"author,text" + b"\n" * 3_000_000), "in a row are blank"),
         ("a.parquet", b"PAR1 and no more", "Parquet"),
         ("a.jsonl", '{"author": "a", "text": "b"}\n{"author": \n', "line 2: This is not valid"),
         ("a.json", '[\n{"author": "a", "text": "b"},\n]', "line 3: This is not valid"),

@@ -8,11 +8,14 @@ from typing import Any
 
 from lxml import etree
 
-from fl_naf.data.formats.fields import distinct
+from fl_naf.data.formats.fields import choose, distinct
 from fl_naf.data.limits import MAX_DEPTH, MAX_DOCUMENT, MAX_RECORD, too_deep, too_long
+from fl_naf.data.records import Options
 from fl_naf.data.sources.streams import joined, lines_of
 from fl_naf.errors import InputError
 
+_INLINE = ("p", "br", "div", "ul", "ol", "a", "b", "i", "em", "strong", "code", "span")
+_STYLING = {"href", "class", "style", "rel", "title"}
 _FILLED = re.compile(r"\S")
 _DECLARATION = re.compile(r"\A(\s*)<\?xml[^>\n]*\?>")
 # Dumps hold references to control characters, which XML 1.0 forbids.
@@ -62,17 +65,10 @@ def _values(text: str, line: int) -> Iterator[tuple[int, Any]]:
     while filled := _FILLED.search(text, end):
         line, start = line + text.count("\n", start, filled.start()), filled.start()
         value, end = _DECODER.raw_decode(text, start)
-        level = [value]
-        for _ in range(MAX_DEPTH if text.count("[", start, end) > MAX_DEPTH else 0):
-            level = [inner for e in level if type(e) is dict for inner in e.values()] + [
-                inner for e in level if type(e) is list for inner in e
-            ]
-        if level != [value] and any(isinstance(each, dict | list) for each in level):
-            raise too_deep()
         yield line, value
 
 
-def xml_values(chunks: Iterable[str]) -> Iterator[tuple[str, int, Any]]:
+def xml_values(chunks: Iterable[str], options: Options) -> Iterator[tuple[str, int, Any]]:
     """The root's name, and the line and the fields of each of its children.
 
     A document type declaration is refused, so no entity is ever expanded into a record.
@@ -95,10 +91,10 @@ def xml_values(chunks: Iterable[str]) -> Iterator[tuple[str, int, Any]]:
                 raise InputError("The XML has a DOCTYPE, which could define entities. Remove it.")
             # The last child may not be whole yet.
             whole = [] if root is None else root[: None if chunk is None else -1]
-            if (held := 0 if whole else held + len(text)) > MAX_RECORD:
-                raise too_long()
+            if (held := 0 if whole else held + len(text)) > MAX_DOCUMENT:
+                raise too_long(MAX_DOCUMENT)
             for element in whole:
-                yield _name(root).lower(), element.sourceline, _element(element)
+                yield _name(root).lower(), element.sourceline, _element(element, options)
                 element.getparent().remove(element)
     except etree.XMLSyntaxError as error:
         if "depth" in error.msg:
@@ -112,10 +108,29 @@ def _name(element: Any) -> str:
     return element.tag.rpartition("}")[2]
 
 
-def _element(element: Any) -> dict[str, Any]:
-    pairs = element.items() + [(_name(child), "".join(child.itertext())) for child in element]
-    if element.text and element.text.strip():
-        pairs.append(("text", element.text.strip()))
-    if len(element) and element.xpath("*" + "/*" * (MAX_DEPTH - 2)):
+def _element(element: Any, options: Options, depth: int = 2) -> dict[str, Any]:
+    """Its attributes, its children by name, and its own text. A repeated child is a list."""
+    if depth > MAX_DEPTH:
         raise too_deep()
-    return _fields(pairs)
+    fields, children = dict(element.items()), dict[str, list[Any]]()
+    if _is_text(element) and (depth > 2 or not len(element)):
+        return {"text": _text(element)} | fields
+    for child in element:
+        is_text = _is_text(child) and not choose(tuple(child.keys()), options).unit
+        value = _text(child) if is_text else _element(child, options, depth + 1) or None
+        children.setdefault(_name(child), []).append(value)
+    own = "".join([element.text or "", *(child.tail or "" for child in element)]).strip()
+    held = [(name, each if each[1:] else each[0]) for name, each in children.items()]
+    return _fields([*fields.items(), *held, *[("text", own)] * bool(own)]) if held else fields
+
+
+def _is_text(element: Any) -> bool:
+    if not len(element):
+        return bool(element.text and element.text.strip())
+    return all(_name(child) in _INLINE and set(child.keys()) <= _STYLING for child in element)
+
+
+def _text(element: Any) -> str:
+    for block in element.iter("{*}p", "{*}br", "{*}li", "{*}div"):
+        block.tail = "\n\n" + (block.tail or "")
+    return "".join(element.itertext()).strip()

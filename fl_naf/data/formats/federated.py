@@ -2,12 +2,13 @@
 
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from fl_naf.data.formats.markup import prose
+from fl_naf.data.limits import check_space
 from fl_naf.data.records import Note, Options, Reading, Record, located
 from fl_naf.data.sources.streams import opened
 from fl_naf.errors import InputError
@@ -15,6 +16,8 @@ from fl_naf.progress import task
 from fl_naf.units import Split, name_hash
 
 SQLITE = b"SQLite format 3\0"
+_GROWTH = 11
+"""An estimate: the 9 GB of the download unpack to 100 GB."""
 
 
 def read_federated(path: Path, options: Options, scratch: Path) -> Reading:
@@ -44,6 +47,7 @@ def _unpacked(path: Path, scratch: Path) -> Path:
     with path.open("rb") as file:
         if file.read(len(SQLITE)) == SQLITE:
             return path
+    check_space(scratch, _GROWTH * path.stat().st_size, "Unpacking it")
     with (
         task("Unpacking", path.stat().st_size) as progress,
         opened(path, progress.advance) as stream,
@@ -54,9 +58,9 @@ def _unpacked(path: Path, scratch: Path) -> Path:
 
 
 def _examples(database: sqlite3.Connection, by_date: bool) -> Reading:
-    (listed,) = database.execute(
-        "SELECT CAST(total(num_examples) AS INT) FROM client_metadata"
-    ).fetchone()
+    listed = None
+    with suppress(sqlite3.OperationalError):
+        (listed,) = database.execute("SELECT sum(num_examples) FROM client_metadata").fetchone()
     examples = database.execute(
         "SELECT split_name, CAST(client_id AS TEXT), serialized_example_proto FROM examples"
     )
@@ -83,7 +87,7 @@ def _examples(database: sqlite3.Connection, by_date: bool) -> Reading:
                 yield Record(f"later:{client}", _tokens(example, number), split="test")
             else:
                 yield Note("skipped", "in the date-split test")
-    if number != listed:
+    if listed and number != listed:
         yield Note("warning", f"The file lists {listed:,} examples and holds {number:,}.")
 
 
@@ -91,7 +95,7 @@ def _tokens(serialized: Any, number: int) -> str:
     example, decode_error = _example_type()
     try:
         (tokens,) = example.FromString(serialized).features.feature["tokens"].bytes_list.value
-        return prose(" ".join(tokens.decode().split()), "plain")[0]
+        return prose(" ".join(tokens.decode().replace("<URL>", "<url>").split()), "plain")[0]
     except (decode_error, TypeError, ValueError) as error:
         raise InputError(
             f"example {number}: This is no tf.Example with one UTF-8 `tokens` feature, so the "

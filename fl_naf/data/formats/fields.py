@@ -1,22 +1,27 @@
 """Which of a row's fields is the unit, and which is the text."""
 
-import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from fl_naf.data.records import Options, printable
+from fl_naf.data.records import NoRecords, Options, printable
 from fl_naf.errors import InputError
 
 # In order of preference: an id is steadier than a name.
 UNIT_KEYS = (
     *("unit", "unitid", "owneruserid", "userid", "authorid", "clientid", "ownerid"),
     *("owner", "author", "user", "username", "authorname", "writer", "speaker"),
+    *("fromid", "senderid", "sender", "sendername", "screenname", "nick", "by"),
 )
-TEXT_KEYS = ("body", "text", "bodymarkdown", "content", "message", "sentence", "comment", "title")
+TEXT_KEYS = (
+    *("body", "text", "bodymarkdown", "content", "message", "sentence", "comment"),
+    *("selftext", "fulltext", "title"),
+)
 _INNER_KEYS = ("userid", "id", "login", "username", "name")
+_PROSE = re.compile(r"(?:\b[^\W\d_]{1,30} ){2}[^\W\d_]{2}|[\u0e00-\u0e7f\u3040-\u9fff]{8}")
 
 
 @lru_cache(maxsize=4096)
@@ -28,12 +33,12 @@ def key_of(name: object) -> str:
 
 def distinct(names: Iterable[str]) -> list[str]:
     """`names`, with spaces after a repeated one: it stays a field of its own, with the same key."""
-    seen: dict[str, None] = {}
+    seen: Counter[str] = Counter()
+    spaced = []
     for name in names:
-        while name in seen:
-            name += " "
-        seen[name] = None
-    return list(seen)
+        spaced.append(name + " " * min(seen[name], 50))
+        seen[name] += 1
+    return spaced
 
 
 class Choice(NamedTuple):
@@ -43,6 +48,9 @@ class Choice(NamedTuple):
     unit: str | None
     inner: tuple[str, ...]
     texts: tuple[str, ...]
+    text_keys: tuple[str, ...]
+    """Where the text is looked for if a field holds an object."""
+    has_author: bool
     whole: str | None
     """"post" or "file" if that is the unit, and no field; "nobody" if none is needed."""
 
@@ -83,7 +91,7 @@ def choose(fields: tuple[Any, ...], options: Options) -> Choice:
     for name in fields:
         names.setdefault(key_of(name), []).append(name)
     unit, inner = next((key for key in UNIT_KEYS if key in names), None), list[str]()
-    whole = "nobody" if options.public and not unit else None
+    whole, usual = "nobody" if options.public and not unit else None, unit
     if options.unit_field:
         asked = key_of(options.unit_field)
         outer, *path = map(key_of, options.unit_field.split("."))
@@ -94,35 +102,56 @@ def choose(fields: tuple[Any, ...], options: Options) -> Choice:
         elif asked != "author":
             unit, whole = None, asked if asked in ("post", "file") else None
     texts = tuple(key for key in TEXT_KEYS if key in names)[:1]
-    if options.text_field:
-        several = tuple(key for key in map(key_of, options.text_field.split(",")) if key in names)
-        texts = (key_of(options.text_field),) if key_of(options.text_field) in names else several
-    return Choice(names, unit, tuple(inner), texts, whole)
+    steps = [part.split(".") for part in (options.text_field or "").split(",")]
+    if key_of(options.text_field) in names and options.text_field:
+        texts = (key_of(options.text_field),)
+    elif options.text_field:
+        texts = tuple(key_of(outer) for outer, *_ in steps if key_of(outer) in names)
+    text_keys = (*(key_of(step) for _, *path in steps for step in path), *TEXT_KEYS)
+    return Choice(
+        names, unit, tuple(inner), texts, text_keys, bool(usual if whole else unit), whole
+    )
 
 
-def missing_field(names: Iterable[object], options: Options, *, has_unit: bool) -> InputError:
+def missing_field(
+    names: Iterable[object], options: Options, *, has_unit: bool, nested: bool = False
+) -> NoRecords:
     """The refusal of a source in which the unit or the text cannot be found."""
     what, asked = ("text", options.text_field) if has_unit else ("unit", options.unit_field)
     listed = ", ".join([printable(name)[:40] for name in names][:20])
     cause = f"There is no field {asked!r}" if asked else f"No field is recognised as the {what}"
-    return InputError(f"{cause}. The fields are: {listed}. Choose one with --{what}-field.")
+    keys = ", or give it `key` if these are the authors" * (nested and not has_unit)
+    return NoRecords(f"{cause}. The fields are: {listed}. Choose one with --{what}-field{keys}.")
 
 
-def as_text(value: object, depth: int = 0) -> str:
-    """The text in a field, which may be empty, a number, or a list of paragraphs."""
+def as_text(value: object, keys: tuple[str, ...] = TEXT_KEYS) -> str:
+    """The text in a field: a string, a number, an object with one of `keys`, or a list of those."""
     if isinstance(value, str):
         return value
     if value is None or isinstance(value, int | float):
-        return (
-            "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
-        )
+        return "" if value is None or value != value else str(value)
     if isinstance(value, bytes):
         try:
             return value.decode()
         except UnicodeError:
             raise InputError("The text is bytes that are not UTF-8. Decode it first.") from None
-    if isinstance(value, list | tuple) and depth == 0:
-        return "\n\n".join(as_text(part, 1) for part in value)
+    if isinstance(value, list | tuple):
+        parts = [as_text(part, keys) for part in value]
+        if any(isinstance(part, dict) and "type" in part for part in value):
+            return "".join(parts)  # The pieces of one formatted text.
+        return ("\n\n" if any(" " in part for part in parts) else " ").join(parts)
+    inside = {key_of(name): each for name, each in value.items()} if type(value) is dict else {}
+    if (key := next((key for key in keys if key in inside), "")) or "type" in inside:
+        return as_text(inside.get(key), keys)
     raise InputError(
-        f"The text is a {type(value).__name__}, not a string. Choose a field with --text-field."
+        f"The text is a {type(value).__name__}, not a string. Choose a field with --text-field, "
+        "or one inside it as in content.rendered."
     )
+
+
+def prose_size(value: object, read: str = "") -> int:
+    """The characters in those strings within `value` that are prose, and no copy of `read`."""
+    if isinstance(value, str):
+        return len(value) if (words := _PROSE.search(value)) and words[0] not in read else 0
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(prose_size(part, read) for part in parts)

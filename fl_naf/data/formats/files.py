@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +11,36 @@ from fl_naf.data.formats.documents import json_values, xml_values
 from fl_naf.data.formats.federated import SQLITE
 from fl_naf.data.formats.fields import key_of
 from fl_naf.data.formats.markup import prose
-from fl_naf.data.formats.nested import numbered_rows
+from fl_naf.data.formats.messages import TRANSCRIPT, chat_layout, chat_rows, is_mail, mail_rows
+from fl_naf.data.formats.nested import nested_rows
 from fl_naf.data.formats.pubmed import is_pubmed, read_pubmed
 from fl_naf.data.formats.rows import Row, RowReader, Rows
-from fl_naf.data.formats.tables import HEADER_WITHIN, csv_rows, find_header, parquet_rows
+from fl_naf.data.formats.tables import (
+    HEADER_WITHIN,
+    csv_rows,
+    find_header,
+    parquet_rows,
+    regular_rows,
+    workbook_rows,
+)
 from fl_naf.data.names import unit_name
-from fl_naf.data.records import Note, Options, Reading, Record, located
-from fl_naf.data.sources.folders import TEXT_SUFFIXES, SourceFile, find_files
+from fl_naf.data.records import NoRecords, Note, Options, Reading, Record, located
+from fl_naf.data.sources.folders import TEXT_SUFFIXES, WORKBOOKS, SourceFile, find_files
 from fl_naf.data.sources.sites import OTHER_TABLES, Sites, site_of_dump, site_of_item
 from fl_naf.data.sources.streams import decode, encoding_of, joined, lines_of, opened, suffix_of
 from fl_naf.errors import InputError
-from fl_naf.progress import task
+from fl_naf.progress import say, task
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _HTML = (".html", ".htm")
-_JSON_START = re.compile(r'\s*(?:\[\s*)*\{\s*"')
+_JSON_START = re.compile(r'\s*(?:\[\s*)*[{\[]\s*"')
 _XML_START = re.compile(r"\s*<(?:\?xml|posts\b|comments\b|users\b)")
-_NOT_TEXT = "This is not a text file. Export it as CSV, JSON Lines or text."
+_MARKED_UP = (".md", ".rst", ".tex")
+_BINARY = (b"%PDF", b"\xd0\xcf\x11\xe0", b"\x89PNG", SQLITE)
+_PASSED_OVER = (
+    "Some files in a folder were passed over, having no author field or no text field. If one of "
+    "them matters, prepare it alone to see its fields."
+)
 
 
 def read_files(paths: list[Path], options: Options, scratch: Path) -> Reading:
@@ -40,12 +54,22 @@ def read_files(paths: list[Path], options: Options, scratch: Path) -> Reading:
     for file in files:
         if sites.several and (site := site_of[file.path]):
             sites.learn(site, _accounts(file, options))
+    passed_over: list[NoRecords] = []
     with task("Reading", sum(file.path.stat().st_size for file in files)) as progress:
         for file in files:
             name = unit_name(str(file.relative)) if options.unit_field else None
-            with located(file.label):
-                reader = RowReader(options, name, sites.namer(site_of.get(file.path)))
-                yield from reader.read(_rows(file, options, progress.advance))
+            reader = RowReader(options, name, sites.namer(site_of.get(file.path)))
+            try:
+                with located(file.label):
+                    yield from reader.read(_rows(file, options, progress.advance))
+            except NoRecords as error:
+                passed_over.append(error)
+                if file.path in paths or len(passed_over) == len(files):
+                    raise
+    for cause in passed_over[:5]:
+        say(f"Passed over {cause}")
+    yield Note("ignored", "file without authors or text", len(passed_over))
+    yield Note("warning", _PASSED_OVER, len(passed_over))
     yield from (Note("warning", warning) for warning in sites.warnings())
 
 
@@ -54,40 +78,47 @@ def _rows(file: SourceFile, options: Options, advance: Callable[[int], None]) ->
     with opened(file.path, advance) as stream:
         sample = stream.peek()
         if sample.startswith(b"PAR1") or suffix == ".parquet":
-            for number, fields in enumerate(parquet_rows(file.path), 1):
-                yield from numbered_rows(fields, options, number, "row")
+            yield from nested_rows(enumerate(parquet_rows(file.path), 1), options, "row")
             return
-        if sample[257:262] == b"ustar" or sample.startswith(b"\x28\xb5\x2f\xfd"):
-            raise InputError("Tar and zstd files are not read. Unpack it and give the result.")
-        if sample.startswith((b"%PDF", b"\xd0\xcf\x11\xe0", b"\x89PNG", SQLITE)):
-            raise InputError(_NOT_TEXT)
-        chunks = decode(stream, options.encoding or encoding_of(sample))
-        start = next(chunks, "")
-        chunks = chain([start], chunks)
-        match _format(start, suffix, options):
+        if suffix in WORKBOOKS:
+            yield from workbook_rows(file.path, options)
+            return
+        encoding = options.encoding or encoding_of(sample)
+        start = sample[: 1 << 18].decode(encoding, "replace").lstrip("\ufeff")
+        start = re.sub("\r\n?", "\n", start)
+        if sample[257:262] == b"ustar":
+            raise InputError("Tar files are not read. Unpack it and give the folder.")
+        if sample.startswith(_BINARY) or start.count("\0") > max(2, len(start) // 100):
+            raise NoRecords("This is not a text file. Export it as CSV, JSON Lines or text.")
+        kind, chunks = _format(start, suffix, options), decode(stream, encoding)
+        if kind == "mail":
+            yield from mail_rows(stream, options.encoding)
+            return
+        yield Note("encoding", encoding)
+        if not (options.encoding or encoding.startswith("utf")):
+            guess = f"Some text was read as {encoding}. If its letters look wrong, pass --encoding."
+            yield Note("warning", guess)
+        match kind:
             case "empty":
                 yield Note("ignored", "empty file")
             case "json":
-                for line, value in json_values(chunks, by_line=suffix in _JSON[1:]):
-                    yield from numbered_rows(value, options, line)
+                by_line = suffix in _JSON[1:]
+                values = json_values(chunks, by_line=by_line)
+                yield from nested_rows(values, options, "line", listed=by_line)
             case "xml":
-                for table, line, value in xml_values(chunks):
-                    if table == "users":
-                        break
-                    if f"{table}.xml" in OTHER_TABLES:
-                        raise InputError("Only Posts.xml and Comments.xml hold a user's own text.")
-                    yield Row(value, line)
+                yield from nested_rows(_posts(xml_values(chunks, options)), options, "line")
             case "table":
                 yield from csv_rows(lines_of(chunks), options)
             case "pubmed":
                 yield from read_pubmed(lines_of(chunks), options)
+            case re.Pattern():
+                yield from chat_rows(lines_of(chunks), kind)
             case _:
                 yield from _read_prose(file, chunks, options)
 
 
-def _format(start: str, suffix: str, options: Options) -> str:
-    if start.count("\0") > max(2, len(start) // 100):
-        raise InputError(_NOT_TEXT)
+def _format(start: str, suffix: str, options: Options) -> str | re.Pattern[str]:
+    """The name of the format, or the layout of a chat log."""
     if not start.strip() and len(start) < 1 << 16:
         return "empty"
     by_name = options.unit_field in ("file", "folder") and not options.text_field
@@ -97,16 +128,34 @@ def _format(start: str, suffix: str, options: Options) -> str:
         return "json"
     if suffix == ".xml" or _XML_START.match(start):
         return "xml"
-    lines = start.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]
-    has_header = find_header(lines[:5], options._replace(public=False))
-    if not has_header and is_pubmed(lines):
+    if suffix in (".mbox", ".eml") or is_mail(start):
+        return "mail"
+    lines = start.split("\n", HEADER_WITHIN + 1)[: HEADER_WITHIN + 1]
+    if find_header(lines, options._replace(public=False)):
+        return "table"
+    if is_pubmed(lines):
         return "pubmed"
-    if suffix in (".txt", ""):
-        # A table without a header is refused as one, not read as a single author's prose.
-        filled = [line.strip() for line in lines if line.strip()]
-        tabbed = len(filled) > 1 and all("\t" in line for line in filled[:-1])
-        return "table" if has_header or (tabbed and not options.public) else "prose"
-    return "prose" if suffix in TEXT_SUFFIXES else "table"
+    if suffix not in TEXT_SUFFIXES:
+        return "table"
+    filled = [line for line in lines if line.strip()]
+    layout = chat_layout(filled)
+    if layout is TRANSCRIPT and not (options.unit_field or options.public):
+        raise InputError(
+            "Its lines start with names, as if by several authors. Pass --unit-field speaker if "
+            "so, or --unit-field file if one author wrote it all."
+        )
+    # A table without a known header is refused as one, not read as a single author's prose.
+    tabular = suffix not in _MARKED_UP and regular_rows(filled)[0] >= max(2, len(filled) / 3)
+    return "prose" if options.public else layout or ("table" if tabular else "prose")
+
+
+def _posts(values: Iterator[tuple[str, int, Any]]) -> Iterator[tuple[int, Any]]:
+    for table, line, value in values:
+        if table == "users" and "Id" in value:
+            break
+        if f"{table}.xml" in OTHER_TABLES:
+            raise NoRecords("Only Posts.xml and Comments.xml hold a user's own text.")
+        yield line, value
 
 
 def _read_prose(file: SourceFile, chunks: Iterator[str], options: Options) -> Reading:
@@ -117,12 +166,6 @@ def _read_prose(file: SourceFile, chunks: Iterator[str], options: Options) -> Re
         raise InputError(
             "This is plain text, with no header that names those fields. "
             "Its --unit-field can be `file` or `folder`."
-        )
-    if len(parts) > 1 and not options.unit_field:
-        yield Note(
-            "warning",
-            "Each text file is one unit. If a folder holds one author's files, that author is "
-            "several units: pass --unit-field folder.",
         )
     yield Note("unit_field", "file" if asked == "file" else "folder")
     name = str(file.relative) if asked == "file" else parts[0] if len(parts) > 1 else None
@@ -147,12 +190,12 @@ def _accounts(file: SourceFile, options: Options) -> Iterator[tuple[object, obje
         return
     with located(file.label), opened(file.path) as stream:
         chunks = decode(stream, options.encoding or encoding_of(stream.peek()))
-        for table, _, row in xml_values(chunks):
+        for table, _, row in xml_values(chunks, options):
             if table != "users":
                 break
             yield row.get("Id"), row.get("AccountId")
 
 
 def _fields(file: SourceFile, options: Options) -> Iterator[Any]:
-    with located(file.label):
+    with suppress(NoRecords), located(file.label):
         yield from (row.fields for row in _rows(file, options, lambda _: None) if type(row) is Row)

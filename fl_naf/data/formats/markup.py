@@ -3,9 +3,11 @@
 import html
 import re
 import unicodedata
+from functools import cache
 from typing import Literal
 
 from lxml import etree
+from markdown_it import MarkdownIt
 
 from fl_naf.data.limits import MAX_HTML_DEPTH, MAX_RECORD, too_deep, too_long
 
@@ -18,12 +20,18 @@ _BLOCKS = frozenset(
 ) | {f"h{level}" for level in range(1, 7)}
 _NOT_PROSE = frozenset(("pre", "script", "style"))
 _TAGS = "p|div|li|blockquote|table|h[1-6]|pre|code|a|b|i|em|strong|span|kbd|sub|sup|strike|html"
-_HAS_TAGS = re.compile(rf"</(?:{_TAGS})>|<br ?/?>|^\s*<(?:p|pre|div|img)[ >]", re.IGNORECASE)
+_STARTS_AS_HTML = re.compile(
+    r"^\s*<(?:p|pre|div|img|blockquote|h[1-6]|[ou]l|html|!doctype)[ >]", re.IGNORECASE
+)
+_HAS_TAGS = re.compile(
+    rf"</(?:{_TAGS})>|<(?:br ?/?|p|li)>|<(?:a href|img src)=|{_STARTS_AS_HTML.pattern}",
+    re.IGNORECASE,
+)
 _ESCAPED_TWICE = re.compile(r"\s*&lt;(?:p|pre|div|blockquote|h[1-6]|ul|ol)(?:&gt;| )")
 _LESS_THAN = re.compile(r"<(?!!--|[^<>]*>)")
 _ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z]{2,8});")
-_FENCED = re.compile(r"^```.*?(?:^```|\Z)", re.MULTILINE | re.DOTALL)
-_LINK = re.compile(r"\[([^\[\]]{1,300})\]\([^()\s]{1,2000}\)")
+_FENCE = re.compile(r"^ {0,3}(?:```|~~~)", re.MULTILINE)
+_MARKDOWN = re.compile(r"`|\]\(|~~~|^(?: {4}| {0,3}\t)", re.MULTILINE)
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\xad\u200b\ufeff\ud800-\udfff]")
 _LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 
@@ -33,18 +41,44 @@ def prose(text: str, markup: Markup) -> tuple[str, int]:
     if len(text) > MAX_RECORD:
         raise too_long()
     text, blocks = _printable(text), 0
-    if markup != "plain" and (markup in ("post", "markdown") or "<" in text or "&" in text):
-        if _ESCAPED_TWICE.match(text):
-            text = _unescape(text)
-        if markup in ("auto", "post") and _HAS_TAGS.search(text):
-            text, blocks = _from_html(text)
-        elif markup in ("post", "markdown"):
-            text, blocks = _FENCED.subn("\n", _unescape(text))
-            text = _LINK.sub(r"\1", text).replace("`", "")
-        else:
-            text = _unescape(text)
-        text = _printable(text)
-    return text.strip(), blocks
+    if _ESCAPED_TWICE.match(text) and markup != "plain":
+        text = _unescape(text)
+    is_html = markup in ("auto", "post") and "<" in text
+    marks = _MARKDOWN if markup in ("post", "markdown") else _FENCE if markup == "auto" else None
+    if marks and not (is_html and _STARTS_AS_HTML.match(text)) and marks.search(text):
+        text, blocks = _from_markdown(text, may_hold_html=is_html)
+    elif is_html and _HAS_TAGS.search(text):
+        text, blocks = _from_html(text)
+    elif markup != "plain" and "&" in text:
+        text = _unescape(text)
+    else:
+        return text.strip(), 0
+    return _printable(text).strip(), blocks
+
+
+@cache
+def _markdown(html: bool) -> MarkdownIt:
+    """Emphasis is left alone, since `__init__` and `2*3*4` are commoner than they are escaped."""
+    return MarkdownIt("commonmark", {"html": html}).disable(["emphasis", "reference"])
+
+
+def _from_markdown(text: str, *, may_hold_html: bool) -> tuple[str, int]:
+    parser = _markdown(False)
+    tokens = parser.parse(text if may_hold_html else _unescape(text))
+    words = (
+        part.content for token in tokens for part in token.children or () if part.type == "text"
+    )
+    if may_hold_html and _HAS_TAGS.search(" ".join(words)):
+        tokens = (parser := _markdown(True)).parse(text)
+    for token in tokens:
+        # People also indent paragraphs.
+        if token.type == "code_block" and _is_sentences(token.content):
+            token.type, token.content = "html_block", f"<p>{html.escape(token.content)}</p>"
+    return _from_html(parser.renderer.render(tokens, parser.options, {}) or "<p>")
+
+
+def _is_sentences(text: str) -> bool:
+    return not re.search("[={}<>]|\\w\\(", text) and bool(re.search(r"[^\W\d][.!?](?:\s|$)", text))
 
 
 def _printable(text: str) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fl_naf.data.formats.fields import as_text, choose, missing_field
-from fl_naf.data.formats.nested import numbered_rows
-from fl_naf.data.formats.rows import RowReader, Rows
+from fl_naf.data.formats.nested import nested_rows, transposed
+from fl_naf.data.formats.rows import RowReader
 from fl_naf.data.records import Note, Options, Reading
 from fl_naf.errors import InputError
 from fl_naf.progress import task
@@ -13,16 +13,13 @@ from fl_naf.progress import task
 
 def read_object(source: Any, options: Options) -> Reading:
     """Read pairs, rows, a mapping by unit, a table, a Hugging Face data set or a partitioner."""
+    if isinstance(source, Mapping):
+        source = transposed(source, options) or source
     items = _partitions(source, options) if hasattr(source, "load_partition") else _items(source)
-    return RowReader(options).read(_rows(items, options))
-
-
-def _rows(items: Iterable[Any], options: Options) -> Rows:
     with task("Reading records") as progress:
-        for number, item in enumerate(items, 1):
+        for item in RowReader(options).read(nested_rows(enumerate(items, 1), options, "record")):
             progress.advance()
-            is_note = isinstance(item, Note)
-            yield from [item] if is_note else numbered_rows(item, options, number, "record")
+            yield item
 
 
 def _items(source: Any) -> Iterator[Any]:

@@ -36,6 +36,7 @@ def own_title(fields: Mapping[Any, Any], choice: Choice) -> str:
         return ""
     kind = _kind(fields, choice)
     own = kind in ("1", "question") if kind else _post_key(choice) == "questionid"
+    own |= "selftext" in choice.texts
     return as_text(choice.value(fields, "title")) if own else ""
 
 
@@ -53,7 +54,7 @@ def markup_of(choice: Choice) -> Markup:
     if "body" in choice.texts:
         return "post"
     comment = "text" in choice.texts and "postid" in choice.names
-    return "markdown" if comment or "bodymarkdown" in choice.texts else "auto"
+    return "markdown" if comment or {"bodymarkdown", "selftext"} & {*choice.texts} else "auto"
 
 
 def _has(fields: Mapping[Any, Any], choice: Choice, key: str) -> bool:

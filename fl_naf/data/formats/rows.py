@@ -1,17 +1,31 @@
 """Rows with named fields to records, whatever format the rows came from."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fl_naf.data.formats import posts
-from fl_naf.data.formats.fields import UNIT_KEYS, Choice, as_text, choose, key_of, missing_field
+from fl_naf.data.formats.fields import (
+    UNIT_KEYS,
+    Choice,
+    as_text,
+    choose,
+    key_of,
+    missing_field,
+    prose_size,
+)
 from fl_naf.data.formats.markup import prose
+from fl_naf.data.limits import too_deep
 from fl_naf.data.names import unit_name
-from fl_naf.data.records import Note, Options, Reading, Record, content_name
+from fl_naf.data.records import Note, Options, Reading, Record, content_name, printable
 from fl_naf.errors import InputError
 
 _PATIENCE = 10_000
 """Rows after which a source that has shown no unit field or no text field is refused."""
+
+_MUCH = 0.1
+"""Unread prose, as a share of what was read, above which its field is named."""
+_NO_RECORD = Note("ignored", "object with no text of its own")
 
 
 class Row(NamedTuple):
@@ -20,6 +34,10 @@ class Row(NamedTuple):
     fields: Mapping[Any, Any]
     number: int
     counting: str = "line"
+
+
+class Envelope(dict[Any, Any]):
+    """The fields of an object that holds records and is none itself."""
 
 
 Rows = Iterator[Row | Record | Note]
@@ -38,11 +56,11 @@ class RowReader:
         self._choices: dict[tuple[Any, ...], Choice] = {}
         self._notes: dict[Note, None] = {}
         self._unit_key = self._first_site = ""
-        self._edited = 0
+        self._count = self._edited = self._read = 0
+        self._unread: Counter[Any] = Counter()
 
     def read(self, rows: Iterable[Row | Record | Note]) -> Reading:
         """The record of each row. Whatever else is among `rows` is passed on."""
-        count = 0
         for row in rows:
             if not isinstance(row, Row):
                 yield row
@@ -51,17 +69,38 @@ class RowReader:
                 yield self._record(row.fields)
             except InputError as error:
                 raise InputError(f"{row.counting} {row.number}: {error}") from error
-            if (count := count + 1) == _PATIENCE:
+            except RecursionError:
+                raise too_deep() from None
+            self._count += 1
+            if self._count == _PATIENCE and "," not in row.counting:
                 self._check_fields()
         self._check_fields()
         yield from (*self._notes, Note("edited", "posts", self._edited))
+        read = [note.what for note in self._notes if note.topic == "text_field"]
+        for name, size in self._unread.most_common(3):
+            if size > _MUCH * self._read:
+                both = ",".join([*read, name := printable(name)[:40]])
+                unread = f"The field {name} holds prose that was not read."
+                yield Note("warning", f"{unread} If it is the author's, pass --text-field {both}.")
 
     def _record(self, fields: Mapping[Any, Any]) -> Record | Note:
+        if type(fields) is Envelope:
+            self._weigh(fields, "")
+            return _NO_RECORD
         choice = self._choices.get(names := tuple(fields)) or self._choose(names)
-        text = "\n\n".join([as_text(choice.value(fields, key)) for key in choice.texts])
+        text = "\n\n".join(
+            [as_text(choice.value(fields, k), choice.text_keys) for k in choice.texts]
+        )
+        title = "" if self._options.text_field else posts.own_title(fields, choice)
+        if self._count < 1000 or not self._count % 17:
+            used = (choice.unit, *choice.texts)
+            self._weigh(
+                {k: v for k, v in fields.items() if key_of(k) not in used}, f"{title} {text}"
+            )
+        if not choice.texts:
+            return _NO_RECORD
         if reason := posts.why_left_out(fields, choice, text):
             return Note("skipped", reason)
-        title = "" if self._options.text_field else posts.own_title(fields, choice)
         unit, spelling = self._file if choice.whole == "file" else None, None
         if choice.whole == "post":
             post = posts.post_name(fields, choice)
@@ -81,6 +120,13 @@ class RowReader:
         if title:
             text = f"{prose(title, 'title')[0]}\n\n{text}".strip()
         return Record(unit, text, code_blocks, None, spelling)
+
+    def _weigh(self, unread: Mapping[Any, Any], read: str) -> None:
+        """Compare the prose that a sampled row leaves unread with that which it gives."""
+        self._read += len(read)
+        for name, value in unread.items():
+            if size := prose_size(value, read):
+                self._unread[name] += size
 
     def _choose(self, names: tuple[Any, ...]) -> Choice:
         choice, options = choose(names, self._options), self._options
@@ -106,10 +152,11 @@ class RowReader:
         choices, asked = self._choices.values(), self._options.text_field or ""
         has_unit = any(choice.unit or choice.whole for choice in choices)
         texts = {key for choice in choices for key in choice.texts}
-        has_text = key_of(asked) in texts or texts >= set(map(key_of, asked.split(","))) - {""}
-        if choices and not (has_unit and texts and has_text):
+        parts = {key_of(part.partition(".")[0]) for part in asked.split(",") if part}
+        if choices and not (has_unit and texts and (key_of(asked) in texts or texts >= parts)):
             names = {name: None for names in self._choices for name in names}
-            raise missing_field(names, self._options, has_unit=has_unit)
+            error = missing_field(names, self._options, has_unit=has_unit, nested=not texts)
+            raise InputError(error) if has_unit and texts else error
 
     def _change_unit_key(self, key: str, choice: Choice) -> None:
         if self._unit_key and not {key, self._unit_key} <= posts.USER_ID:

@@ -1,7 +1,10 @@
-"""CSV and its relatives as spreadsheets save them, and Parquet."""
+"""CSV and its relatives as spreadsheets save them, workbooks, and Parquet."""
 
 import csv
-from collections import deque
+import re
+import warnings
+import zipfile
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -9,8 +12,8 @@ from typing import Any
 
 from fl_naf.data.formats.fields import choose, distinct, key_of, missing_field
 from fl_naf.data.formats.rows import Row, Rows
-from fl_naf.data.limits import MAX_RECORD, check_expansion, too_long
-from fl_naf.data.records import Note, Options
+from fl_naf.data.limits import MAX_RECORD, check_expansion, damage_refused, too_long
+from fl_naf.data.records import NoRecords, Note, Options
 from fl_naf.errors import InputError
 
 HEADER_WITHIN = 50
@@ -20,12 +23,31 @@ _TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 def find_header(lines: Sequence[str], options: Options) -> tuple[int, str] | None:
-    """The index and separator of the first line that names both the unit and the text."""
+    """The index and the separator of the line that a table starts with."""
+    separators = regular_rows(lines)[1] if options.by_number else _SEPARATORS
     for index in range(len(lines)):
-        for separator in _SEPARATORS:
-            if choose(_cells(lines[index:], separator), options).complete:
+        for separator in separators:
+            if _starts_table(_cells(lines[index:], separator), options):
                 return index, separator
     return None
+
+
+def regular_rows(lines: Sequence[str]) -> tuple[int, str]:
+    """The most `lines` that one separator cuts into equally many cells, and that separator."""
+
+    def count(separator: str) -> tuple[int, int]:
+        # Prose has a space after its commas and semicolons, or digits around them.
+        plain = (re.sub(r"[,;] |(?<=\d),(?=\d{3}\b)", " ", line.strip()) for line in lines)
+        widths = Counter(len(_cells([line], separator)) for line in plain)
+        return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 0))
+
+    return count(best := max(_SEPARATORS, key=count))[0], best
+
+
+def _starts_table(cells: Sequence[str], options: Options) -> bool:
+    return (
+        sum(map(bool, cells)) > 1 if options.by_number else choose(tuple(cells), options).complete
+    )
 
 
 def csv_rows(lines: Iterator[str], options: Options) -> Rows:
@@ -34,22 +56,61 @@ def csv_rows(lines: Iterator[str], options: Options) -> Rows:
     head = list(islice(lines, HEADER_WITHIN + 1))
     if not (found := find_header(head, options)):
         guesses = (_cells([line], separator) for line in head for separator in _SEPARATORS)
-        raise no_header(guesses, options)
+        raise _no_header(guesses, options)
     start, separator = found
     above = sum(bool(line.strip(' \t\n"' + separator)) for line in head[:start])
     yield Note("ignored", "row above the header", above)
-    table = _split(chain(head[start:], lines), separator, start + 1)
-    yield from table_rows(next(table)[1], table, options)
+    yield from _table_rows(_split(chain(head[start:], lines), separator, start + 1), options)
 
 
-def table_rows(
-    header: Sequence[str], table: Iterable[tuple[int, list[str]]], options: Options
-) -> Rows:
-    """The numbered rows below a `header`, without those that a spreadsheet adds."""
+def workbook_rows(path: Path, options: Options) -> Rows:
+    """The rows of every sheet that has a header."""
+    heads, found = list[tuple[str, ...]](), False
+    for sheet in _sheets(path):
+        head = list(islice(sheet, HEADER_WITHIN + 1))
+        start = next((n for n, cells in enumerate(head) if _starts_table(cells, options)), None)
+        if start is None:
+            heads += map(tuple, head)
+            yield Note("ignored", "sheet without an author and a text column", bool(head))
+        else:
+            found, width = True, len(head[start])
+            yield Note("ignored", "row above the header", sum(map(any, head[:start])))
+            table = (row + [""] * (width - len(row)) for row in chain(head[start:], sheet))
+            yield from _table_rows(enumerate(table, start + 1), options)
+    if not found:
+        raise _no_header(heads, options)
+
+
+def _sheets(path: Path) -> Iterator[Iterator[list[str]]]:
+    from openpyxl import load_workbook
+    from openpyxl.utils.escape import unescape
+
+    def cells(sheet: Any) -> Iterator[list[str]]:
+        with damage_refused("workbook"), warnings.catch_warnings(action="ignore"):
+            sheet.reset_dimensions()  # Some programs store a wrong size.
+            for row in sheet.values:
+                yield ["" if cell is None else unescape(str(cell)) for cell in row]
+
+    with path.open("rb") as file:
+        with damage_refused("workbook"), warnings.catch_warnings(action="ignore"):
+            members = zipfile.ZipFile(file).infolist()
+            check_expansion(path.stat().st_size, sum(member.file_size for member in members))
+            book = load_workbook(file, read_only=True, data_only=True)
+        yield from map(cells, book.worksheets)
+
+
+def _table_rows(table: Iterator[tuple[int, list[str]]], options: Options) -> Rows:
+    """The numbered rows below the header, without those that a spreadsheet adds."""
+    line, header = next(table)
+    numbers = list(map(str, range(len(header) + 1)))
+    if options.by_number and header not in (numbers[1:], numbers[:-1]):
+        is_named = choose(tuple(header), Options()).complete
+        table, header = chain([] if is_named else [(line, header)], table), numbers[1:]
     names, short = distinct(header), 0
-    choice = choose(tuple(names), options)
+    if not (choice := choose(tuple(names), options)).complete:
+        raise InputError(f"line {line}: The columns are numbered from 1 to {len(names)}.")
     needed = [names.index(choice.names[key][0]) for key in (choice.unit, *choice.texts) if key]
-    labels = {header[index].strip().casefold() for index in needed}
+    labels = {"\0" if options.by_number else header[index].strip().casefold() for index in needed}
     for line, cells in table:
         if not any(map(str.strip, cells)):
             yield Note("ignored", "empty row")
@@ -72,7 +133,7 @@ def table_rows(
             yield Row(dict(zip(names, cells + [""] * len(names), strict=False)), line)
 
 
-def no_header(guesses: Iterable[tuple[str, ...]], options: Options) -> InputError:
+def _no_header(guesses: Iterable[tuple[str, ...]], options: Options) -> InputError:
     """The refusal of a table, explained with the row that looks most like a header."""
 
     def likeness(cells: tuple[str, ...]) -> tuple[bool, bool]:
@@ -81,7 +142,10 @@ def no_header(guesses: Iterable[tuple[str, ...]], options: Options) -> InputErro
 
     choice = choose(names := max(guesses, key=likeness, default=()), options)
     error = missing_field(names, options, has_unit=bool(choice.unit or choice.whole))
-    return type(error)(f"{error} A table needs a header, and one of , ; | or tab between cells.")
+    return NoRecords(
+        f"{error} A table needs a header, or its columns' numbers as in --unit-field 1 "
+        "--text-field 2. To read a text file as one author's prose, pass --unit-field file."
+    )
 
 
 def _cells(lines: Sequence[str], separator: str) -> tuple[str, ...]:
@@ -138,20 +202,14 @@ def _split(lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[in
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a Parquet file, read in batches."""
     try:
-        import pyarrow
         from pyarrow import parquet
     except ImportError:
         raise InputError("Parquet needs pyarrow: pip install 'fl-naf[parquet]'.") from None
-    try:
-        with parquet.ParquetFile(path) as file:
-            size, unpacked = path.stat().st_size, 0
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_expansion(size, sum(group.total_byte_size for group in groups))
-            for batch in file.iter_batches(batch_size=256):
-                # Parquet stores a repeated value once, so its own sizes say too little.
-                check_expansion(size, unpacked := unpacked + batch.nbytes)
-                yield from batch.rename_columns(distinct(batch.schema.names)).to_pylist()
-    except (pyarrow.ArrowException, UnicodeError, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise InputError(f"The Parquet file is damaged ({error}). Get it again.") from error
+    with damage_refused("Parquet file"), parquet.ParquetFile(path) as file:
+        size, unpacked = path.stat().st_size, 0
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_expansion(size, sum(group.total_byte_size for group in groups))
+        for batch in file.iter_batches(batch_size=256):
+            # Parquet stores a repeated value once, so its own sizes say too little.
+            check_expansion(size, unpacked := unpacked + batch.nbytes)
+            yield from batch.rename_columns(distinct(batch.schema.names)).to_pylist()

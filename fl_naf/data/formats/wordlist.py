@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from fl_naf.data.limits import damage_refused
 from fl_naf.data.records import located
 from fl_naf.data.sources.download import fetch_word_counts
 from fl_naf.data.sources.streams import decode, encoding_of, lines_of, opened, suffix_of
@@ -27,22 +28,21 @@ def read_words(source: str | Path, encoding: str | None) -> tuple[list[str], str
         words = list(islice(found, 4 * MAX_WORDS))
         if not words or any(BREAK in word for word in words):
             raise InputError("It holds no words, or is not a text file. Write one on each line.")
-    if not (is_json or published):
+    if published:
+        words = ["<url>" if word == "<URL>" else word for word in words]
+    elif not is_json:
         words = [unicodedata.normalize("NFC", word).lower() for word in words]
     return list(dict.fromkeys(words))[:MAX_WORDS], "published" if published else "file"
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str]:
-    try:
-        with opened(path) as stream:
-            if suffix_of(path) != ".tar":
-                yield from lines_of(decode(stream, encoding or encoding_of(stream.peek())))
-                return
-            with tarfile.open(fileobj=stream, mode="r|") as archive:
-                members = filter(None, map(archive.extractfile, archive))
-                yield from (line.decode(encoding or "utf-8") for line in next(members, []))
-    except (tarfile.TarError, UnicodeError) as error:
-        raise InputError(f"The archive is damaged ({error}). Get it again.") from error
+    with opened(path) as stream:
+        if suffix_of(path) != ".tar":
+            yield from lines_of(decode(stream, encoding or encoding_of(stream.peek())))
+            return
+        with damage_refused("archive"), tarfile.open(fileobj=stream, mode="r|") as archive:
+            members = filter(None, map(archive.extractfile, archive))
+            yield from (line.decode(encoding or "utf-8") for line in next(members, []))
 
 
 def _entries(lines: Iterable[str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fl_naf.data.limits import MAX_MEMBERS, check_expansion, check_space
+from fl_naf.data.limits import MAX_MEMBERS, check_expansion, check_space, damage_refused
 from fl_naf.errors import InputError
 
 SEVEN_ZIP = b"7z\xbc\xaf\x27\x1c"
@@ -22,29 +22,18 @@ def unpack(path: Path, folder: Path, wanted: Callable[[str], bool]) -> int:
 
     archive: Any
     files: list[Any]
-    try:
-        with (py7zr.SevenZipFile if py7zr.is_7zfile(path) else zipfile.ZipFile)(path) as archive:
-            if isinstance(archive, zipfile.ZipFile):
-                files, extract = (
-                    [i for i in archive.infolist() if not i.is_dir()],
-                    archive.extractall,
-                )
-                members = [(i.filename, i.file_size, i.external_attr >> 28 == 10) for i in files]
-            else:
-                files, extract = [i for i in archive.list() if not i.is_directory], archive.extract
-                members = [(i.filename, i.uncompressed, i.is_symlink) for i in files]
-            _check(members, path)
-            sizes = {name: size for name, size, _ in members if wanted(name)}
-            check_space(folder, sum(sizes.values()), "Unpacking")
-            extract(folder, list(sizes))
-    # Each of py7zr's codecs has errors of its own. Only the system's carry an errno.
-    except Exception as error:
-        if isinstance(error, InputError) or getattr(error, "errno", None) not in (None, 22):
-            raise
-        raise InputError(
-            f"The archive is damaged, cut short or has a password ({type(error).__name__}). "
-            "Get it again, or unpack it yourself."
-        ) from error
+    kind = py7zr.SevenZipFile if py7zr.is_7zfile(path) else zipfile.ZipFile
+    with damage_refused("archive"), kind(path) as archive:
+        if isinstance(archive, zipfile.ZipFile):
+            files, extract = [i for i in archive.infolist() if not i.is_dir()], archive.extractall
+            members = [(i.filename, i.file_size, i.external_attr >> 28 == 10) for i in files]
+        else:
+            files, extract = [i for i in archive.list() if not i.is_directory], archive.extract
+            members = [(i.filename, i.uncompressed, i.is_symlink) for i in files]
+        _check(members, path)
+        sizes = {name: size for name, size, _ in members if wanted(name)}
+        check_space(folder, sum(sizes.values()), "Unpacking")
+        extract(folder, list(sizes))
     return len(members) - len(sizes)
 
 

@@ -3,18 +3,19 @@
 `FL_NAF_CACHE` moves the cache. `FL_NAF_MIRROR` is a base URL that serves the same file names.
 """
 
+import hashlib
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 from lxml import etree
+from platformdirs import user_cache_path
 
+from fl_naf.data.limits import check_space
 from fl_naf.errors import InputError
-from fl_naf.progress import Task, say, task
+from fl_naf.progress import say, task
 
 FEDERATED = "stackoverflow"
 SITE = re.compile(
@@ -25,13 +26,17 @@ SITE = re.compile(
 _DUMPS = "https://archive.org/download/stackexchange"
 _FEDERATED_FILES = "https://storage.googleapis.com/tff-datasets-public"
 _WORD_COUNT_HASH = "sha256:1dc00256d6e527c54b9756d968118378ae14e6692c0b3b6cad470cdd3f0c519c"
-_TIMEOUT_SECONDS = 60
+_WAITS = (1, 2, 4, 8, 15)
+"""Seconds before each new try. Only tries that bring no bytes count."""
 
 
 def fetch_federated() -> Path:
     """The federated data set: TensorFlow Federated's unpacked copy if there is one."""
     unpacked = Path.home() / ".tff" / "stackoverflow.sqlite"
-    return unpacked if unpacked.is_file() else _fetch(_FEDERATED_FILES, "stackoverflow.sqlite.lzma")
+    if unpacked.is_file():
+        return unpacked
+    say("The data set is about 9 GB, and needs an estimated 100 GB beside --out to unpack.")
+    return _fetch(_FEDERATED_FILES, "stackoverflow.sqlite.lzma")
 
 
 def fetch_word_counts() -> Path:
@@ -52,80 +57,83 @@ def fetch_site(site: str, *, users: bool) -> list[Path]:
 
 
 def _cache() -> Path:
-    import pooch
-
-    return Path(os.environ.get("FL_NAF_CACHE") or pooch.os_cache("fl-naf")).expanduser()
-
-
-def _url(base: str, name: str) -> str:
-    return f"{(os.environ.get('FL_NAF_MIRROR') or base).rstrip('/')}/{name}"
+    return Path(os.environ.get("FL_NAF_CACHE") or user_cache_path("fl-naf")).expanduser()
 
 
 def _dump_checksums() -> dict[str, str | None]:
     """Each dump's SHA-1 from the Internet Archive's list of files; none if there is no list."""
-    import requests
-
-    url = _url(_DUMPS, "stackexchange_files.xml")
-    with _explained(url):
-        response = requests.get(url, timeout=_TIMEOUT_SECONDS)
-        if response.status_code == 404:
-            return {}
-        response.raise_for_status()
-        parser = etree.XMLParser(resolve_entities=False, no_network=True)
-        files = etree.fromstring(response.content, parser).iter("file")
-        digests = {file.get("name"): file.findtext("sha1") for file in files}
-    return {name: f"sha1:{digest}" if digest else None for name, digest in digests.items()}
+    try:
+        listing = _fetch(_DUMPS, "stackexchange_files.xml")
+    except InputError:
+        return {}
+    parser = etree.XMLParser(resolve_entities=False, recover=True)
+    files = etree.parse(listing, parser).iter("file")
+    listing.unlink(missing_ok=True)  # It changes with each release of the dumps.
+    return {f.get("name"): f.findtext("sha1") and f"sha1:{f.findtext('sha1')}" for f in files}
 
 
 def _fetch(base: str, name: str, checksum: str | None = None) -> Path:
     """The cached file. It takes its name only once it is whole and has passed its check."""
-    import pooch
-
-    path, url = _cache() / name, _url(base, name)
+    path, url = _cache() / name, f"{(os.environ.get('FL_NAF_MIRROR') or base).rstrip('/')}/{name}"
     if path.is_file():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{name}.lock")), ExitStack() as stack, _explained(url):
-        say(f"Downloading {url} into {path.parent}")
-        if checksum is None:
-            say("No checksum is published for it.")
-        stack.callback(pooch.get_logger().setLevel, pooch.get_logger().level)
-        pooch.get_logger().setLevel("WARNING")
-        downloader = pooch.HTTPDownloader(
-            progressbar=_Progress(name, stack), chunk_size=1 << 20, timeout=_TIMEOUT_SECONDS
-        )
-        pooch.retrieve(url, checksum, fname=name, path=path.parent, downloader=downloader)
+    with FileLock(path.with_name(f".{name}.lock")):
+        if not path.is_file():
+            say(f"Downloading {url} into {path.parent}" + " (with no checksum)" * (not checksum))
+            _download(url, partial := path.with_name(f".{name}.partial"))
+            algorithm, _, expected = (checksum or "").partition(":")
+            with partial.open("rb") as file:
+                wrong = expected and hashlib.file_digest(file, algorithm).hexdigest() != expected
+            if wrong:
+                partial.unlink()
+                raise OSError(f"Cannot download {url}: its checksum is wrong. Try again.")
+            partial.rename(path)
     return path
 
 
-@contextmanager
-def _explained(url: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, etree.XMLSyntaxError) as error:
-        if getattr(getattr(error, "response", None), "status_code", None) == 404:
-            raise InputError(f"{url} does not exist. Check the name.") from error
-        cause = "its checksum is wrong" if "known hash" in str(error) else str(error)
-        raise OSError(
-            f"Cannot download {url}: {cause}. Nothing was kept. Try again, or download it "
-            "yourself and give its path."
-        ) from error
+def _download(url: str, partial: Path) -> None:
+    import requests
+
+    partial.touch()
+    failures = longest = 0
+    while True:
+        try:
+            return _continue(url, partial)
+        except requests.RequestException as error:
+            failures = 0 if partial.stat().st_size > longest else failures + 1
+            longest = max(longest, partial.stat().st_size)
+            if failures == len(_WAITS):
+                raise OSError(
+                    f"Cannot download {url}: {error}. Run the command again to go on from here, "
+                    "or download it yourself and give its path."
+                ) from error
+            say(f"The download broke off ({type(error).__name__}). Trying again.")
+            time.sleep(_WAITS[failures])
 
 
-class _Progress:
-    """Our progress display, in the shape of the bar that pooch drives."""
+def _continue(url: str, partial: Path) -> None:
+    """Fetch what `partial` lacks, or all again if the server's file is no longer the same."""
+    import requests
 
-    def __init__(self, name: str, stack: ExitStack) -> None:
-        self._name, self._stack = name, stack
-        self._task: Task | None = None
-        self.total: Any = None
-
-    def update(self, amount: int) -> None:
-        if self._task is None:
-            self._task = self._stack.enter_context(task(self._name, self.total or None))
-        self._task.advance(amount)
-
-    def reset(self) -> None:
-        """Pooch calls this and `close` at the end; the stack closes the display."""
-
-    close = reset
+    version, have = partial.with_suffix(".version"), partial.stat().st_size
+    headers = {"Accept-Encoding": "identity"}
+    if have and version.is_file() and version.read_text():
+        # The last byte is asked for again, so that the range is never empty.
+        headers |= {"Range": f"bytes={have - 1}-", "If-Range": version.read_text()}
+    with requests.get(url, headers=headers, stream=True, timeout=60) as response:
+        if response.status_code == 404:
+            partial.unlink()
+            raise InputError(f"{url} does not exist. Download the file and give its path.")
+        response.raise_for_status()
+        have = have - 1 if response.status_code == 206 else 0
+        left = int(response.headers.get("Content-Length", 0))
+        check_space(partial.parent, left, "The download")
+        with partial.open("ab") as file, task("Downloading", have + left or None, done=have) as bar:
+            file.truncate(have)
+            version.write_text(
+                response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+            )
+            for chunk in response.iter_content(1 << 16):
+                bar.advance(file.write(chunk))
+    version.unlink()

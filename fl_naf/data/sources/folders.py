@@ -14,12 +14,12 @@ from fl_naf.data.sources.streams import opened, plain_name, suffix_of
 from fl_naf.errors import InputError
 from fl_naf.progress import say
 
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".tex", ".html", ".htm", "")
+TEXT_SUFFIXES = (".txt", ".text", ".log", ".md", ".rst", ".tex", ".html", ".htm", "")
+WORKBOOKS = (".xlsx", ".xlsm")
 _DATA_SUFFIXES = (
     *(".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".xml", ".parquet"),
-    *(".7z", ".zip"),
+    *(".7z", ".zip", ".mbox", ".eml", *WORKBOOKS),
 )
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _OTHER_TABLE = "dump table without posts"
 
 
@@ -48,9 +48,9 @@ def _expand(
     path: Path, label: str, top: PurePosixPath, scratch: Path
 ) -> Iterator[SourceFile | Note]:
     with located(label):
-        if suffix_of(path) in _WORKBOOKS:
-            raise InputError("This is a workbook. Save the sheet as CSV (UTF-8) and give that.")
-        if starts_with(path, SEVEN_ZIP, ZIP):
+        if suffix_of(path) in (".xls", ".ods", ".numbers"):
+            raise InputError("This kind of workbook is not read. Save it as .xlsx or CSV.")
+        if suffix_of(path) not in WORKBOOKS and starts_with(path, SEVEN_ZIP, ZIP):
             if path.is_relative_to(scratch):
                 raise InputError("An archive inside an archive is not opened. Unpack it yourself.")
             say(f"Unpacking {path.name!r}")

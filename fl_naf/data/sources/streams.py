@@ -5,7 +5,7 @@ import gzip
 import io
 import lzma
 import re
-import zlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +13,14 @@ from typing import Any
 
 import chardet
 
-from fl_naf.data.limits import MAX_RECORD, check_expansion, too_long
+from fl_naf.data.limits import MAX_BLANK, MAX_RECORD, check_expansion, damage_refused, too_long
 from fl_naf.data.records import located
 from fl_naf.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 SAMPLE = 1 << 20
 """Bytes at a file's start from which its encoding and its format are told."""
@@ -24,12 +29,16 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](?:1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\0|\x5d\0\0": lzma.open,
+    # Reddit's dumps are packed with a window of 2 GiB.
+    rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18": lambda file: zstd.open(
+        file, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
 }
 
 
 def plain_name(path: Path) -> str:
     """The file's lower-case name without a suffix such as `.gz`."""
-    return re.sub(r"\.(?:gz|gzip|bz2|xz|lzma)$", "", path.name.lower())
+    return re.sub(r"\.(?:gz|gzip|bz2|xz|lzma|zstd?)$", "", path.name.lower())
 
 
 def suffix_of(path: Path) -> str:
@@ -66,10 +75,8 @@ class _Counted(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
+        with damage_refused("file"):
             size = self._stream.readinto(buffer)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise InputError(f"It is damaged or cut short ({error}). Get it again.") from error
         self.total += size
         self._tell(size, self.total)
         return size
@@ -80,17 +87,20 @@ def encoding_of(sample: bytes) -> str:
     found = chardet.detect(
         sample,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=("ascii", "utf-7", "hz"),
+        exclude_encodings=("utf-7", "hz"),
         max_bytes=SAMPLE,
     )
-    return (found["encoding"] or "utf-8").lower()
+    return (found["encoding"] or "ascii").lower().replace("ascii", "utf-8")
 
 
 def decode(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
     """The text of `stream` in chunks, which end at a line's end unless the line is very long."""
     try:
         with io.TextIOWrapper(stream, encoding) as text:
+            blank = 0
             while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
+                if (blank := blank + len(chunk) if chunk.isspace() else 0) > MAX_BLANK:
+                    raise InputError(f"Over {MAX_BLANK:,} characters in a row are blank. Cut them.")
                 # Files that were joined into one keep their byte-order marks.
                 yield chunk.removeprefix("\ufeff").replace("\n\ufeff", "\n")
     except UnicodeError as error:
