@@ -1,7 +1,8 @@
 """How fast exact CP-Δ is over two `lstm-4m` models, against the plain softmax-and-minimum version.
 
 Both give every token's log-probability and k, on as many threads. The plain version works in
-float32 with PyTorch's own LSTM, and gets whichever batch size suits it best.
+float32 with PyTorch's own LSTM, and gets whichever batch size suits it best. On one thread the
+clock is CPU time, which other work on the machine disturbs less.
 """
 
 import argparse
@@ -87,13 +88,14 @@ def sample(models, count):
 
 def race(title, arms, repeats, expected):
     """Time `arms` in turn, so that drift falls on all alike, and check each one's answer."""
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     rates = {name: [] for name in arms}
     for repeat in range(repeats + 1):
         for name, arm in arms.items():
-            started = time.perf_counter()
+            started = clock()
             answer = arm()
             if repeat:
-                rates[name].append(len(answer[0]) / (time.perf_counter() - started))
+                rates[name].append(len(answer[0]) / (clock() - started))
             else:
                 torch.testing.assert_close(
                     answer, expected(answer[0]), atol=1e-4, rtol=0, check_dtype=False
