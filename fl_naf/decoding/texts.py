@@ -14,7 +14,7 @@ from fl_naf.decoding.step import next_token
 
 NO_TOKEN = -1
 # On a CPU, rows are combined a few at a time, so that they stay in its cache.
-_VALUES_PER_CHUNK = 1 << 18
+_VALUES_PER_CHUNK = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
