@@ -104,8 +104,9 @@ def _claims(generation: "Generation") -> list[str]:
     claims, k = [], figures(generation.k_max, generation.k_kl)
     if generation.status.startswith("proved"):
         delta = f" with δ = {round_up(generation.delta)}" if generation.delta else ""
-        seed = " while the run's seed stays secret" * (generation.status != "proved")
-        scope = "for any output of this one generation"
+        seed = " while the run's seed is secret and used for no other run"
+        seed *= generation.status != "proved"
+        scope = "for any text of this one generation"
         if generation.k_max is None:
             scope = "on average over this one generation's outputs: a single output can cost more"
         scope += ". Each further generation adds its own k"
@@ -117,6 +118,8 @@ def _claims(generation: "Generation") -> list[str]:
             f"k = {k}, measured along this output. Another output may cost more: set --k-max for "
             "a bound."
         )
+    if generation.abstained:
+        claims.append("No k covers the fact of abstaining, which may itself depend on a work.")
     if rate := generation.acceptance:
         claims.append(
             f"k ≤ {figures(rate.k_max, rate.k_kl)} with {100 * rate.confidence:g}% confidence: "

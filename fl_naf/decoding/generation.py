@@ -52,9 +52,10 @@ class Generation:
     k_max, k_kl, delta
         In nats, against `safe_model`. None where nothing is claimed.
     status
-        ``proved``: no output could have exceeded `k_max`; `k_kl` bounds the average over outputs,
-        and one output may exceed it. ``estimated``: the same, with the confidence in
-        `acceptance`. ``measured``: k is summed along this output, and holds for it alone.
+        ``proved``: no text could have exceeded `k_max`; `k_kl` bounds the average over texts, and
+        one may exceed it. ``estimated``: the same, with the confidence in `acceptance`.
+        ``measured``: k is summed along this text, and holds for it alone. None of them covers the
+        fact of abstaining.
     scope
         ``sequence``: this one generation. The k of several generations add up.
     against

@@ -105,7 +105,8 @@ def _cost(findings: Findings, best: Choice) -> Iterator[str]:
 
 def _standing(findings: Findings, fitting: list[Choice]) -> Iterator[str]:
     best = fitting[0]
-    secret = ", provided that the run's seed stays secret" if findings.run.seeded else ""
+    secret = ", provided that the run's seed is secret and used for no other run"
+    secret *= findings.run.seeded
     shared = findings.run.data.get("shared_text", {})
     if best.row.method == "public":
         yield "Its k is 0 for any amount of text, because it never saw a training unit."

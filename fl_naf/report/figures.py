@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from fl_naf.report.findings import Findings
 from fl_naf.report.wording import count, label
-from fl_naf.runs.caveats import public_caveat
+from fl_naf.runs.caveats import public_caveat, unprotected_units
 
 NAMES = (
     "loss-against-k",
@@ -162,7 +162,9 @@ def _against_length(findings: Findings, figure: Figure) -> None:
 
 def _caveat(findings: Findings) -> str | None:
     """A figure may be shown without its page."""
-    return public_caveat(findings.run) and "No k covers the data's public units"
+    if unprotected_units(findings.run):
+        return "No k covers the data's public units"
+    return public_caveat(findings.run) and "No k covers all of the data: see the report's limits"
 
 
 def _histograms(findings: Findings) -> dict[str, list[str]]:

@@ -15,7 +15,7 @@ _SCOPES = {
 }
 _STATUSES = {
     "proved": "Proved",
-    "proved-if-seed-secret": "Proved only while the run's seed stays secret",
+    "proved-if-seed-secret": "Proved only while the run's seed is secret and used for no other run",
     "measured": "Measured on test prompts (a mean, not a bound)",
     "estimated": "Estimated from samples (not a bound)",
 }

@@ -14,7 +14,7 @@ from fl_naf.report.answer import answer, overview
 from fl_naf.report.figures import Picture
 from fl_naf.report.findings import Findings
 from fl_naf.report.layout import against_public_notes, noise_note
-from fl_naf.runs.caveats import public_caveat
+from fl_naf.runs.caveats import public_caveat, unprotected_units
 
 _DATA_WORDS = {
     "splits": "units by split",
@@ -55,6 +55,8 @@ def render_page(findings: Findings, pictures: Mapping[str, Picture]) -> str:
         group=group,
         for_group=findings.for_group(group) if group > 1 else {},
         caveat=public_caveat(run),
+        unprotected_units=unprotected_units(run),
+        proviso="not for public units" if unprotected_units(run) else "see the limits",
         against_public=against_public_notes(findings.rows, wording.label),
         noise=noise_note(findings.rows),
         combined=findings.combined(),

@@ -86,6 +86,12 @@ class Models:
             raise InputError("Name a run folder, or the safe models with --against.")
         if len(set(names)) < len(names):
             raise InputError(f"A safe model is named twice in {', '.join(names)}. Name each once.")
+        held = [shard for name in names if (shard := self._shard(name))]
+        if method.shards_per_work is not None and len(set(held)) < len(held):
+            raise InputError(
+                f"Two of {', '.join(names)} were trained on one shard, so a work in it is in both. "
+                "Name one model for each shard, or leave shards_per_work out."
+            )
         if model and not method.needs_model:
             raise InputError(
                 f"{method.name} draws from the safe models alone, so takes no model. Leave "

@@ -67,7 +67,8 @@ def test_an_abstention_shows_no_text(fl_naf, run):
         [],
         [],
     )
-    assert fl_naf(f"generate {run} --k-max 0 --max-tokens 60 --seed 0").startswith("Abstained")
+    text = fl_naf(f"generate {run} --k-max 0 --max-tokens 60 --seed 0")
+    assert text.startswith("Abstained") and "No k covers the fact of abstaining" in text
 
 
 def test_without_a_limit_k_is_only_measured(fl_naf, run):
@@ -96,7 +97,7 @@ def test_a_dp_model_gives_its_own_guarantee_or_a_chained_one(fl_naf, run):
 
 def test_a_kl_limit_is_said_to_hold_on_average(fl_naf, run):
     text = " ".join(fl_naf(f"generate {run} --against public --k-kl 2").split())
-    assert "proved, on average" in text and "any output" not in text
+    assert "proved, on average" in text and "any text" not in text
 
 
 def test_a_proof_comes_with_the_caveat_unless_public_text_had_a_source(fl_naf, run, tmp_path):
@@ -121,6 +122,7 @@ def test_the_control_is_no_safe_model_for_shard_1(fl_naf, run):
         ("--against dp-eps2 --against safe-1", "no safe model"),
         ("--against dp-eps2", "Set k_max"),
         ("--against dp-eps8 --k-max 5", "must be at least"),
+        ("--against safe-1 --against control --against safe-2 --shards-per-work 1", "one shard"),
         ("--against safe-9", "no model 'safe-9'"),
         ("--against safe-1 --against safe-1", "twice"),
         ("--method dp-fedavg", "Say which"),

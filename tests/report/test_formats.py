@@ -101,7 +101,7 @@ def test_text_fits_a_terminal_and_says_what_each_k_means():
     assert max(map(len, text.splitlines())) <= 100
     line = next(line for line in text.splitlines() if line.startswith("dp-eps8"))
     assert line.split()[1:5] == ["8.00", "0.245", "unlimited", "[2]"]
-    assert "[2] Proved only while the run's seed stays secret" in text
+    assert "[2] Proved only while the run's seed is secret and used for no other run" in text
     assert "not a bound" in text
     assert "break-even (indicative)" in text
 

@@ -160,6 +160,21 @@ def test_with_a_public_source_there_is_no_caveat(run):
     assert public.safe_model == "itself, as it was trained only on hansard.txt"
 
 
+@pytest.mark.parametrize(
+    ("data", "caveat"),
+    [
+        ({"shared_text": {"g": 1, "in_public": 7}}, "the 7 passages"),
+        ({"vocabulary": "published"}, "published vocabulary was counted over"),
+    ],
+)
+def test_a_public_source_leaves_other_caveats_standing(run, data, caveat):
+    findings = findings_of(replace(run, data=run.data | {"public_source": "hansard.txt"} | data))
+    assert all(caveat in row.caveat for row in findings.dp_rows)
+    answer, limits = words_of(findings).split("A measured k is not a bound")
+    assert caveat in answer and caveat in limits
+    assert "public units" not in limits
+
+
 def test_the_table_carries_each_meaning(run):
     rows = {row.name: row for row in read_rows(run.path / "table.json")}
     results = read_results(run)
@@ -212,7 +227,7 @@ def test_the_limits_follow_the_run(run):
     for_three = replace(plan, noise_multiplier=1.35 / 3).guarantee()
     assert f"{nats(for_three.k_max)} (DP, ε = 8)" in other
     assert "present in every shard: that is 17" in other
-    assert "proved only if the seed is secret" in other
+    assert "proved only if the seed is secret and used for no other run" in other
     assert "counted over training units" in other
 
 
