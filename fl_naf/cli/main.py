@@ -16,7 +16,7 @@ from fl_naf.cli.generate import generate
 from fl_naf.cli.prepare import prepare
 from fl_naf.cli.report import report
 from fl_naf.cli.table import table
-from fl_naf.errors import HostError, InputError
+from fl_naf.errors import InputError, TrainingError
 from fl_naf.progress import show_progress
 
 app = typer.Typer(
@@ -50,6 +50,6 @@ def main() -> None:
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    except (OSError, HostError) as error:
+    except (OSError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

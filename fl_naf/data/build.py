@@ -102,6 +102,7 @@ class Builder:
             with _growing(self._folder / f"{name}.npy", values.dtype, *values.shape[1:]) as file:
                 file.write(values.tobytes())
         digest.update(starts.tobytes() + splits.tobytes())
+        self.train_sentences = int(rows.counts[splits == SPLITS.index("train")].sum())
         counts = {
             "units": len(names),
             "sentences": int(rows.counts.sum()),

@@ -1,6 +1,9 @@
 """`prepare`: sources in, a corpus folder out, whole or not at all."""
 
+import filecmp
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,11 @@ from fl_naf.files import write_json
 from fl_naf.units import SPLITS
 
 _FEDERATED_ALONE = "The federated data set has its own splits and tokens. Prepare it alone."
+_WORDS_KEPT = (
+    "The corpus that was here had the same text, so its vocabulary was kept, and runs made on it "
+    "still open. It may hold words that one public author alone wrote: for a vocabulary without "
+    "them, choose a new --out."
+)
 
 
 def prepare(
@@ -101,8 +109,19 @@ def prepare(
         }
         if not (counts["sentences"] and tally.with_text):
             raise _nothing_read(data, summary)
+        if has_public and summary["shared_text"]["in_public"] > builder.train_sentences / 5:
+            raise InputError(
+                f"The public text holds much of the data ({summary['shared_text']['in_public']:,} "
+                "passages), which would leave it unprotected. Give other text to --public."
+            )
         summary["warnings"] += _gaps(summary)
         manifest = {"format": FORMAT, "fingerprint": fingerprint, "tokenized": federated}
+        if origin == "public" and (old := _same_but_for_words(out, folder)):
+            for name in ("vocabulary.json", "sentences.npy"):
+                shutil.copyfile(out / name, folder / name)
+            manifest["fingerprint"] = old.fingerprint
+            summary["vocabulary_words"] = old.summary["vocabulary_words"]
+            summary["warnings"].append(_WORDS_KEPT)
         write_json(folder / MANIFEST, manifest | {"summary": summary})
     return Corpus(out)
 
@@ -174,6 +193,15 @@ def _read_public(public: Sources, scratch: Path) -> Iterator[Record]:
         raise InputError(f"The public text: {error}{hint * ('--' in str(error))}") from error
 
 
+def _same_but_for_words(out: Path, new: Path) -> Corpus | None:
+    """The corpus in `out`, if the `new` one differs from it only in the words counted."""
+    names = ["text.npy", "names.npy", "units.npy", "splits.npy", "vocabulary.json"]
+    with suppress(InputError):
+        if filecmp.cmpfiles(out, new, names, shallow=False)[0] == names[:-1]:
+            return old if (old := Corpus(out)).summary["vocabulary"] == "public" else None
+    return None
+
+
 def _nothing_read(data: Sources, summary: dict[str, Any]) -> InputError:
     where = ", ".join(map(printable, data.given[:3])) or "the source"
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in summary["skipped"].items())
@@ -188,6 +216,11 @@ def _nothing_read(data: Sources, summary: dict[str, Any]) -> InputError:
 def _gaps(summary: dict[str, Any]) -> Iterator[str]:
     if summary["vocabulary"] == "published":
         yield "The published vocabulary was counted over training users, outside every guarantee."
+    if summary["public_source"] and (copied := summary["shared_text"]["in_public"]):
+        yield (
+            f"{copied:,} passage(s) of train units are also in the public text, and get NO "
+            "PROTECTION. Take them out of the public text; --show-shared lists some."
+        )
     if not summary["vocabulary_words"]:
         yield (
             f"No word is used by {MIN_WORD_UNITS} public units, so every word is unknown. "

@@ -43,6 +43,14 @@ def test_monthly_archives_saved_as_text_are_read_by_sender(tmp_path):
     }
 
 
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_an_archive_as_editors_save_it(end, encoding):
+    content = archive(("ada", "Le café est très bon."), ("bram", "Two.")).replace("\n", end)
+    expected = {"ada@example.org": ["Le café est très bon."], "bram@example.org": ["Two."]}
+    assert read("a.txt", content.encode(encoding))[0] == expected
+
+
 def test_an_mbox_gives_each_sender_their_own_words(tmp_path):
     with_files = message("ADA@example.org", "See the files.")
     with_files.add_alternative("<p>See the files.</p>", subtype="html")
@@ -84,7 +92,8 @@ def test_a_single_message(name):
     [
         "12/03/2021, 10:00 - {}: ",
         "\u200e[3/12/21, 10:00:05\u202fPM] {}: ",
-        "12.03.21, 10:00 - {}: ",
+        "12.03.21,\xa010:00\xa0–\xa0{}:\xa0",
+        "\x1b[32m[10:00] {}: ",
         "[10:00] <{}> ",
         "2021-03-12T10:00:05 <@{}> ",
         "<{}> ",

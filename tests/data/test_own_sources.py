@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -64,6 +65,8 @@ def test_other_objects_are_refused(tmp_path, source):
 @seeded
 @given(records(), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.booleans())
 def test_a_folder_of_text_files_by_file_or_by_folder(pairs, encoding, zipped):
+    # Lines with equally many separators and no space after them would be a table.
+    pairs = [(unit, re.sub(r"\|", "/", re.sub(r"([,;])", r"\1 a", text))) for unit, text in pairs]
     files = {f"{unit}/{index}.txt": text for index, (unit, text) in enumerate(pairs)}
     with tempfile.TemporaryDirectory() as folder:
         source, out = Path(folder, "texts"), Path(folder, "corpus")

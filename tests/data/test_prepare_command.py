@@ -52,7 +52,8 @@ def test_passages_are_shown_on_request_and_stay_text(tmp_path):
 def test_a_few_units_are_shown_as_understood_and_never_stored(tmp_path):
     output = run(tmp_path).stdout
     assert "encoding: utf-8" in output
-    assert output[output.index("Examples") :].count(": Hello.") == 2
+    shown = output[output.index("Examples") :].splitlines()
+    assert (len(shown), shown[1].strip()) == (3, "u15: Hello.")
     assert "Hello" not in (tmp_path / "corpus/corpus.json").read_text()
 
 

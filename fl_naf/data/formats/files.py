@@ -92,7 +92,7 @@ def _rows(file: SourceFile, options: Options, advance: Callable[[int], None]) ->
             raise NoRecords("This is not a text file. Export it as CSV, JSON Lines or text.")
         kind, chunks = _format(start, suffix, options), decode(stream, encoding)
         if kind == "mail":
-            yield from mail_rows(stream, options.encoding)
+            yield from mail_rows(stream, encoding, options.encoding)
             return
         yield Note("encoding", encoding)
         if not (options.encoding or encoding.startswith("utf")):

@@ -3,7 +3,6 @@
 import html
 import re
 import unicodedata
-from functools import cache
 from typing import Literal
 
 from lxml import etree
@@ -30,8 +29,15 @@ _HAS_TAGS = re.compile(
 _ESCAPED_TWICE = re.compile(r"\s*&lt;(?:p|pre|div|blockquote|h[1-6]|ul|ol)(?:&gt;| )")
 _LESS_THAN = re.compile(r"<(?!!--|[^<>]*>)")
 _ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z]{2,8});")
-_FENCE = re.compile(r"^ {0,3}(?:```|~~~)", re.MULTILINE)
-_MARKDOWN = re.compile(r"`|\]\(|~~~|^(?: {4}| {0,3}\t)", re.MULTILINE)
+_FENCE = re.compile(r"^ {0,3}(?:```[^`\n]*|~~~.*)\n", re.MULTILINE)
+_INDENTED = re.compile(r"(?:\A|\n\s*?\n)(?: {4}| {0,3}\t)")
+_LINK = re.compile(r"\[([^\[\]]{1,300})\]\([^()\s]{1,2000}\)")
+_MARKDOWN = [
+    # Emphasis is left alone, since `__init__` and `2*3*4` are seldom escaped.
+    MarkdownIt("commonmark", {"html": with_tags}).disable(["emphasis", "reference"])
+    for with_tags in (False, True)
+]
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\xad\u200b\ufeff\ud800-\udfff]")
 _LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 
@@ -43,12 +49,15 @@ def prose(text: str, markup: Markup) -> tuple[str, int]:
     text, blocks = _printable(text), 0
     if _ESCAPED_TWICE.match(text) and markup != "plain":
         text = _unescape(text)
-    is_html = markup in ("auto", "post") and "<" in text
-    marks = _MARKDOWN if markup in ("post", "markdown") else _FENCE if markup == "auto" else None
-    if marks and not (is_html and _STARTS_AS_HTML.match(text)) and marks.search(text):
-        text, blocks = _from_markdown(text, may_hold_html=is_html)
-    elif is_html and _HAS_TAGS.search(text):
+    has_tags = markup in ("auto", "post") and "<" in text and bool(_HAS_TAGS.search(text))
+    is_markdown = markup in ("post", "markdown")
+    may_hold_code = (is_markdown or markup == "auto") and not _STARTS_AS_HTML.match(text)
+    if may_hold_code and (_FENCE.search(text) or (is_markdown and _INDENTED.search(text))):
+        text, blocks = _from_markdown(text if has_tags else _unescape(text), _MARKDOWN[has_tags])
+    elif has_tags:
         text, blocks = _from_html(text)
+    elif is_markdown:  # With no block to find, the slow parser is not needed.
+        text = _LINK.sub(r"\1", _unescape(text)).replace("`", "")
     elif markup != "plain" and "&" in text:
         text = _unescape(text)
     else:
@@ -56,35 +65,20 @@ def prose(text: str, markup: Markup) -> tuple[str, int]:
     return _printable(text).strip(), blocks
 
 
-@cache
-def _markdown(html: bool) -> MarkdownIt:
-    """Emphasis is left alone, since `__init__` and `2*3*4` are commoner than they are escaped."""
-    return MarkdownIt("commonmark", {"html": html}).disable(["emphasis", "reference"])
-
-
-def _from_markdown(text: str, *, may_hold_html: bool) -> tuple[str, int]:
-    parser = _markdown(False)
-    tokens = parser.parse(text if may_hold_html else _unescape(text))
-    words = (
-        part.content for token in tokens for part in token.children or () if part.type == "text"
-    )
-    if may_hold_html and _HAS_TAGS.search(" ".join(words)):
-        tokens = (parser := _markdown(True)).parse(text)
+def _from_markdown(text: str, parser: MarkdownIt) -> tuple[str, int]:
+    tokens = parser.parse(text)
     for token in tokens:
         # People also indent paragraphs.
-        if token.type == "code_block" and _is_sentences(token.content):
+        has_sentence = token.type == "code_block" and re.search(r"[^\W\d][.!?]\s", token.content)
+        if has_sentence and not re.search(r"[={}<>]|\w\(", token.content):
             token.type, token.content = "html_block", f"<p>{html.escape(token.content)}</p>"
     return _from_html(parser.renderer.render(tokens, parser.options, {}) or "<p>")
-
-
-def _is_sentences(text: str) -> bool:
-    return not re.search("[={}<>]|\\w\\(", text) and bool(re.search(r"[^\W\d][.!?](?:\s|$)", text))
 
 
 def _printable(text: str) -> str:
     """`text` in composed form, with one kind of line end and no control characters."""
     if not text.replace("\n", "").isprintable():
-        text = _CONTROL.sub("", _LINE_END.sub("\n", text))
+        text = _CONTROL.sub("", _LINE_END.sub("\n", _COLOURS.sub("", text)))
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 

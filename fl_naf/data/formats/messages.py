@@ -14,9 +14,9 @@ from fl_naf.data.formats.markup import prose
 from fl_naf.data.formats.rows import Row, Rows
 from fl_naf.data.limits import MAX_DOCUMENT, MAX_RECORD, too_long
 from fl_naf.data.records import Note
-from fl_naf.data.sources.streams import encoding_of
+from fl_naf.data.sources.streams import decode, encoding_of, lines_of
 
-_ENVELOPE = re.compile(rb"From \S.* \d\d?:\d\d.* \d{4}\b")
+_ENVELOPE = re.compile(r"From \S.* \d\d?:\d\d.* \d{4}\b")
 _HEADERS = re.compile(r"\s*(?:From .*\n)?((?:[\w-]+:.*\n(?:[ \t].*\n)*){2,})")
 _QUOTED = re.compile(
     r"^(?:-+ ?(?:Original|Forwarded|next part).*|Begin forwarded message:|_{20,}|-- "
@@ -26,8 +26,8 @@ _QUOTED = re.compile(
     re.MULTILINE | re.IGNORECASE,
 )
 _TIME = (
-    r"\u200e?\[?(?:\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[T, ]+\d\d?[:.]|\d\d?:)\d\d[\d.:+Z]*"
-    r"(?:\s?[AaPp]\.?[Mm]\.?)?\]?\s+(?:- )?"
+    r"(?:\u200e|\x1b\[[\d;]*m)*\[?(?:\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[T,\s]+\d\d?[:.]|\d\d?:)\d\d[\d.:+Z]*"
+    r"(?:\s?[AaPp]\.?[Mm]\.?)?\]?\s+(?:[-–—]\s)?"
 )
 _NICK, _NAME = r"<[@+ ]?(?P<nick>[^\s<>]{1,40})>\s", r"(?P<name>[^:\n\s][^:\n]{0,39}):\s"
 CHAT = re.compile(rf"(?P<time>{_TIME})?(?:{_NICK}|(?(time)(?:{_NAME})?|(?!)))")
@@ -42,22 +42,32 @@ def is_mail(start: str) -> bool:
     return "from" in names and bool(names & {"date", "subject", "message-id", "to"})
 
 
-def mail_rows(stream: io.BufferedReader, encoding: str | None) -> Rows:
-    """Each message's sender, and its text without what it quotes."""
-    held, first = bytearray(), 1
-    lines = iter(lambda: stream.readline(MAX_RECORD), b"")
-    for number, line in enumerate(chain(lines, [b""]), 1):
-        if (not line or _ENVELOPE.match(line[:500])) and held.strip():
-            message = email.message_from_bytes(held.lstrip(b"\xef\xbb\xbf\r\n"))
-            text, quotes = _QUOTED.subn("", _body(message, encoding).replace("\r\n", "\n"))
-            yield Note("ignored", "quoted line or signature in mail", quotes)
-            yield Row(
-                {"sender": _senders(message), "text": text.replace("\n>From ", "\nFrom ")}, first
-            )
-            held, first = bytearray(), number
-        held += line
-        if len(held) > MAX_DOCUMENT:
-            raise too_long(MAX_DOCUMENT)
+def mail_rows(stream: io.BufferedReader, encoding: str, stated: str | None) -> Rows:
+    """Each message's sender, and its text without what it quotes.
+
+    Each message may have an encoding of its own, so the file's bytes are kept, as Latin-1.
+    """
+    is_wide = encoding.startswith(("utf-16", "utf-32", "utf-8-sig"))
+    lines = lines_of(decode(stream, encoding if is_wide else "latin-1"))
+    for first, text in _messages(lines, _ENVELOPE, MAX_DOCUMENT):
+        message = email.message_from_bytes(text.lstrip().encode("utf-8" if is_wide else "latin-1"))
+        text, quotes = _QUOTED.subn("", _body(message, stated).replace("\r\n", "\n"))
+        yield Note("ignored", "quoted line or signature in mail", quotes)
+        yield Row({"sender": _senders(message), "text": text.replace("\n>From ", "\nFrom ")}, first)
+
+
+def _messages(
+    lines: Iterable[str], start: re.Pattern[str], limit: int
+) -> Iterator[tuple[int, str]]:
+    """The first line's number and the text of each stretch that begins with `start`."""
+    text, first = io.StringIO(), 1
+    for number, line in enumerate(chain(lines, [""]), 1):
+        if not line or start.match(line[:500]):
+            if text.getvalue().strip():
+                yield first, text.getvalue()
+            text, first = io.StringIO(), number
+        if text.tell() + text.write(line) > limit:
+            raise too_long(limit)
 
 
 def _senders(message: Message) -> list[str]:
@@ -107,15 +117,9 @@ def chat_layout(lines: Sequence[str]) -> re.Pattern[str] | None:
 
 def chat_rows(lines: Iterable[str], layout: re.Pattern[str]) -> Rows:
     """Each message's speaker and text. A line that starts no message continues the last."""
-    speaker, text, first = None, io.StringIO(), 1
-    for number, line in enumerate(chain(lines, [""]), 1):
-        start = layout.match(line)
-        if start or not line:
-            if speaker or text.getvalue().strip():
-                yield Row({"speaker": speaker, "text": text.getvalue()}, first)
-            speaker, text, first = _speaker(start), io.StringIO(), number
-        if text.tell() + text.write(line[start.end() if start else 0 :]) > MAX_RECORD:
-            raise too_long()
+    for first, text in _messages(lines, layout, MAX_RECORD):
+        start = layout.match(text)
+        yield Row({"speaker": _speaker(start), "text": text[start.end() if start else 0 :]}, first)
 
 
 def _speaker(start: re.Match[str] | None) -> str | None:

@@ -38,8 +38,10 @@ def regular_rows(lines: Sequence[str]) -> tuple[int, str]:
     def count(separator: str) -> tuple[int, int]:
         # Prose has a space after its commas and semicolons, or digits around them.
         plain = (re.sub(r"[,;] |(?<=\d),(?=\d{3}\b)", " ", line.strip()) for line in lines)
-        widths = Counter(len(_cells([line], separator)) for line in plain)
-        return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 0))
+        widths = Counter(
+            len(c) for line in plain if sum(map(bool, c := _cells([line], separator))) > 1
+        )
+        return max(((rows, width) for width, rows in widths.items()), default=(0, 0))
 
     return count(best := max(_SEPARATORS, key=count))[0], best
 
