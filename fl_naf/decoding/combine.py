@@ -2,18 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fl_naf.decoding.distribution import (
+    LOG_RANGE,
     Combined,
     floor,
     from_weights,
     log_ratio,
     read_pair,
     read_safe,
+    stacked,
 )
 from fl_naf.errors import InputError, check_count, check_number
 
@@ -55,14 +58,59 @@ def cp_delta(
     if shards_per_work is not None:
         safe = averages(safe, shards_per_work)
     if divergence == "max":
-        combined = from_weights(floor(safe), safe)
-        vars(combined)["k_max"] = combined.log_mass.abs()  # Exactly -log Z: no need to search.
+        found = minimum(safe.unbind(), lambda: safe)
+        combined = Combined(found.log_probs, safe, found.log_mass)
+        vars(combined).update(probs=found.probs, k_max=found.k_max)
         return combined
     if divergence == "kl":
         return from_weights(safe.mean(0), safe)
     if divergence == "chernoff":
         return _chernoff(safe)
     raise InputError(f"divergence must be 'max', 'kl' or 'chernoff', not {divergence!r}.")
+
+
+def minimum(logits: Sequence[Tensor], normalised: Callable[[], Tensor]) -> Combined:
+    """Max CP-Δ: the least probability that any model gives each token, over their sum Z.
+
+    It takes one exponential for each logit. Where a sum leaves float64's range, it works in logs
+    instead, on the models' log-probabilities as `normalised` gives them.
+    """
+    weights = stacked(logits).mul_(math.log2(math.e)).exp2_()
+    totals, least = weights.sum(-1), weights[0]
+    for own, total in zip(weights[1:], totals[1:], strict=True):
+        torch.minimum(least, own.mul_((totals[0] / total)[..., None]), out=least)
+    log_totals = totals.log()
+    log_mass = (least.sum(-1).log() - log_totals[0]).clamp(max=0)
+    if (torch.cat([log_totals, log_mass[None]]).abs() < LOG_RANGE / 3).all():
+        return _Minimum(logits, log_totals, least, log_mass)
+    safe = normalised()
+    return from_weights(floor(safe), safe)
+
+
+class _Minimum(Combined):
+    """What `minimum` found. Whole rows of log-probabilities are built only if they are read."""
+
+    def __init__(
+        self, logits: Sequence[Tensor], log_totals: Tensor, least: Tensor, log_mass: Tensor
+    ) -> None:
+        self._logits, self._log_totals, self._least = logits, log_totals, least
+        vars(self).update(log_mass=log_mass, k_max=log_mass.abs())  # k is exactly -log Z.
+
+    @cached_property
+    def safe_log_probs(self) -> Tensor:
+        return stacked(self._logits).sub_(self._log_totals[..., None])
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        return floor(self.safe_log_probs) - self.log_mass[..., None]
+
+    @cached_property
+    def probs(self) -> Tensor:
+        return self._least.div_(self._least.sum(-1, keepdim=True))
+
+    def at(self, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        safe = stacked([part[rows, tokens] for part in self._logits]) - self._log_totals[:, rows]
+        return floor(safe) - self.log_mass[rows], safe
 
 
 def cp_kappa(

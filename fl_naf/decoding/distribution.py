@@ -14,7 +14,7 @@ from fl_naf.errors import InputError
 _LOG_ZERO = -1e300
 # A float64 sum of probabilities this close to 1 is taken to be 1.
 ROUNDING = 1e-12
-_LOG_RANGE = 600  # A float64 sum whose logarithm is within this has lost nothing that matters.
+LOG_RANGE = 600  # A float64 sum whose logarithm is within this has lost nothing that matters.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,10 @@ class Combined:
         """The exponentials of `log_probs`."""
         return exp(self.log_probs)
 
+    def at(self, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """`log_probs` and `safe_log_probs` of one token in each of `rows`."""
+        return self.log_probs[rows, tokens], self.safe_log_probs[:, rows, tokens]
+
     @cached_property
     def k_max(self) -> Tensor:
         """The max divergence from the furthest safe model, ``[...]``."""
@@ -79,7 +83,7 @@ def from_weights(log_weights: Tensor, safe_log_probs: Tensor) -> Combined:
     log_mass = log_total(log_weights, weights)
     shift = log_mass.masked_fill(log_mass.isneginf(), 0)[..., None]
     combined = Combined(log_weights - shift, safe_log_probs, log_mass.clamp_(max=0))
-    if (shift > -_LOG_RANGE).all():
+    if (shift > -LOG_RANGE).all():
         vars(combined)["probs"] = weights.mul_((-shift).exp())  # Saves a second exponential.
     return combined
 
@@ -92,7 +96,7 @@ def exp(values: Tensor) -> Tensor:
 def log_total(log_weights: Tensor, weights: Tensor | None = None) -> Tensor:
     """`logsumexp` over the last axis, in one pass unless the sum leaves float64's range."""
     total = (exp(log_weights) if weights is None else weights).sum(-1).log_()
-    return total if bool((total.abs() < _LOG_RANGE).all()) else log_weights.logsumexp(-1)
+    return total if bool((total.abs() < LOG_RANGE).all()) else log_weights.logsumexp(-1)
 
 
 def floor(safe_log_probs: Tensor) -> Tensor:
@@ -108,11 +112,17 @@ def log_ratio(log_probs: Tensor, safe_log_probs: Tensor) -> Tensor:
     return (log_probs - safe_log_probs).nan_to_num_(-math.inf, math.inf, -math.inf)
 
 
+def stacked(logits: Sequence[Tensor]) -> Tensor:
+    """A float64 copy, ``[models, ...]``, of each model's logits."""
+    copy = logits[0].new_empty((len(logits), *logits[0].shape), dtype=torch.float64)
+    for own, part in zip(copy, logits, strict=True):
+        own.copy_(part.detach())
+    return copy
+
+
 def normalise(name: str, logits: Sequence[Tensor]) -> Tensor:
     """Float64 log-probabilities ``[models, ...]`` from each model's logits, in any precision."""
-    log_probs = logits[0].new_empty((len(logits), *logits[0].shape), dtype=torch.float64)
-    for own, part in zip(log_probs, logits, strict=True):
-        own.copy_(part.detach())
+    log_probs = stacked(logits)
     total = log_total(log_probs)  # Twice as fast as a float64 `log_softmax`.
     if not total.isfinite().all():
         raise InputError(

@@ -1,16 +1,19 @@
 """From every model's logits to the distribution that one token is drawn from."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fl_naf.decoding import adjust
-from fl_naf.decoding.combine import averages, cp_delta, cp_kappa
+from fl_naf.decoding.combine import averages, cp_delta, cp_kappa, minimum
 from fl_naf.decoding.distribution import Combined, floor, log_total, normalise
 from fl_naf.decoding.method import COMBINING, FILTERING, Method
 from fl_naf.decoding.prescribe import fill_under, mix_within, tilt_within
 from fl_naf.errors import InputError
+
+_PLAIN_CP_DELTA = Method("cp-delta-max")
 
 
 def next_token(
@@ -41,7 +44,10 @@ def next_token(
         sizes = ", ".join(f"{part.shape[-1]:,}" for part in logits)
         raise InputError(f"All models must share one vocabulary, but their sizes are {sizes}.")
     shards = len(logits) - method.needs_model - bool(method.mix)
-    trained = normalise("A model's output", logits)
+    normalised = partial(normalise, "A model's output", logits)
+    if method == _PLAIN_CP_DELTA:  # Nothing below would change it, or needs whole rows of logs.
+        return minimum(logits, normalised)
+    trained = normalised()
     models = adjust.randomize(adjust.temper(trained, method.temperature), method.randomize)
     safe = _safe_models(method, models[:shards])
     against = _safe_models(method, trained[:shards]) if method.original_safe else safe

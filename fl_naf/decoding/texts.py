@@ -157,9 +157,9 @@ class TextBatch:
             at, tokens = (prefix_of[rows] - first).to(device), picks[rows].to(device)
             if self._forced is None:
                 tokens = draw(result.probs.index_select(0, at), tokens)
-            safe = result.safe_log_probs[:, at, tokens].T
-            kl = result.kl.T[at] if needs_kl else torch.full_like(safe, math.nan)
-            found.append((tokens, result.log_probs[at, tokens], safe, result.k_max[at], kl))
+            own, safe = result.at(at, tokens)
+            kl = result.kl.T[at] if needs_kl else torch.full_like(safe.T, math.nan)
+            found.append((tokens, own, safe.T, result.k_max[at], kl))
         restored = torch.cat(order).argsort()
         return [torch.cat(parts).cpu()[restored] for parts in zip(*found, strict=True)]
 
