@@ -7,7 +7,7 @@ from typing import Any
 
 from fl_naf import progress
 from fl_naf.data import Corpus, prepare
-from fl_naf.data.describe import describe
+from fl_naf.data.describe import describe, examples
 from fl_naf.errors import InputError
 from fl_naf.paths import RunPaths
 
@@ -65,7 +65,7 @@ def _prepare(
     finally:
         shutil.rmtree(candidate, ignore_errors=True)
     corpus = Corpus.open(place)
-    progress.say(describe(corpus.summary))
+    progress.say(f"{describe(corpus.summary)}\n{examples(corpus)}")
     return corpus
 
 
