@@ -27,10 +27,12 @@ LARGE = ["embedding.weight", "lstm.weight*", "output.weight"]
 COMMON = {"seed": 5, "workers": 1, "cohort": 4, "epsilon": [8], "kappa": [3], "warm_start": True}
 COMMON |= {"test_units": 4, "rounds": 2, "public": {"rounds": 4}}
 WHITENED = {"whiten": True, "rounds": 4}
+# With the default walk, training a model this small amplifies the processor's rounding to 0.02.
+QUIET = {**WHITENED, "noise_walk": 1e-4}
 # Each run's settings, and the model and round after which it is interrupted.
 RUNS = {
     "before-warm-start": ({}, None),
-    "in-warm-start": ({"public": {"rounds": 4, "frozen": LARGE}, "dp": WHITENED}, ("public", 2)),
+    "in-warm-start": ({"public": {"rounds": 4, "frozen": LARGE}, "dp": QUIET}, ("public", 2)),
     "in-dp": ({"frozen": LARGE, "dp": {**WHITENED, "clip_quantile": 0.5}}, ("dp-eps8", 2)),
 }
 
