@@ -39,7 +39,8 @@ def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
         load_family(model)  # Refuses the name, before the data is read.
     corpus, source = find_corpus(data, out, None, given)
     for warning in corpus.summary["warnings"]:
-        warnings.warn(warning, stacklevel=1)
+        if model in PRESETS or "vocabulary" not in warning:  # Other models bring their own.
+            warnings.warn(warning, stacklevel=1)
     settings = defaults.complete(given, _sizes(corpus, given.get("population")))
     _check_sizes(corpus, settings)
     models = _models(corpus, settings)
