@@ -205,7 +205,7 @@ class _Job:
         for key, update in self._trainer.total().items():
             start = self._arrays[key]
             model[key] = wire.encode((start + update).astype(start.dtype, copy=False))
-        # Flower's own strategies weigh by this count. Ours never read it.
+        # Flower's own strategies weigh by this count. Ours only ask whether it is zero.
         metrics = MetricRecord({"num-examples": len(examples)})
         return RecordDict({"arrays": ArrayRecord(model), "metrics": metrics})
 

@@ -43,7 +43,7 @@ class ClippedSum:
     failed, reasons
         How many units added zero, and why the first few did.
     empty
-        How many units had nothing to learn from: their update was zero.
+        How many units had nothing to learn from.
     repeated
         How many replies came again, and were dropped.
     metrics
@@ -79,7 +79,6 @@ class ClippedSum:
             raise ValueError("the update holds NaN or infinity")
         self._update *= clip_factor(norm, self._clip_norm)
         self.total += self._update
-        self.empty += not norm
         self.centred_count += 0.5 if norm <= self._clip_norm else -0.5
 
     def add_clipped(self, arrays: Mapping[str, np.ndarray], added: int, unclipped: int) -> None:

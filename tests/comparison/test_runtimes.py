@@ -25,7 +25,12 @@ def corpus(tmp_path_factory):
 def launch(corpus, out, *options):
     command = [sys.executable, "-m", "fl_naf", "compare", corpus.path, "--out", out, *options]
     return subprocess.Popen(
-        list(map(str, command)), stderr=subprocess.PIPE, text=True, start_new_session=True
+        list(map(str, command)),
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

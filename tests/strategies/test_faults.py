@@ -256,6 +256,16 @@ def test_empty_rounds_and_a_resume_do_not_hide_that_no_unit_trains(tmp_path):
     assert read_ledgers(tmp_path)["dp"].releases == empty
 
 
+def test_nodes_without_examples_do_not_hide_that_no_unit_trains():
+    def run(examples):
+        app = adding(lambda index: 0 / (index < 2), examples=lambda _: examples)
+        return DPFedAvg(plan(4)).start(grid_of(app, 4), record(w=[0.0]))
+
+    with pytest.raises(TrainingError, match="ZeroDivisionError"):
+        run(examples=0)
+    assert values(run(examples=1).arrays)["w"] == pytest.approx(0, abs=1e-6)
+
+
 def test_a_host_whose_units_all_fail_stops_the_run():
     with pytest.raises(TrainingError, match="FileNotFoundError"):
         run_hosts(host_app(lambda _: open("unreadable")))  # noqa: SIM115

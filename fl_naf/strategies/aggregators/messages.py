@@ -10,6 +10,7 @@ from fl_naf import wire
 
 OUTSIDE = "outside-guarantee/"
 _LEGACY_PREFIX = {"train": "fitins", "evaluate": "evaluateins"}
+_EXAMPLE_COUNTS = ("num-examples", "num_examples")  # The second is a NumPyClient's.
 
 
 def instruction(
@@ -47,6 +48,12 @@ def reply_arrays(reply: Message, keys: Sequence[str]) -> dict[str, np.ndarray]:
         raise ValueError(f"the reply has {len(records)} ArrayRecords, and none called 'arrays'")
     record = records["arrays" if "arrays" in records else next(iter(records))]
     return {key: _decode(array) for key, array in record.items()}
+
+
+def has_no_examples(reply: Message) -> bool:
+    """Whether a node says, in the way of Flower's own clients, that it had nothing to train on."""
+    records = reply.content.metric_records.values()
+    return any(record.get(key) == 0 for record in records for key in _EXAMPLE_COUNTS)
 
 
 def _decode(array: Array) -> np.ndarray:
