@@ -121,6 +121,14 @@ def test_an_impossible_option_is_named_before_any_training(options, named, data,
     assert not (tmp_path / "run").exists()
 
 
+def test_more_shards_than_units_are_refused(data, tmp_path, command):
+    (tmp_path / "config.toml").write_text("shards = 1000000")
+    status, _, message = command(
+        data, "--out", tmp_path / "r", "--config", tmp_path / "config.toml"
+    )
+    assert status == 2 and "of 1,000,000 shards" in message.splitlines()[-1]
+
+
 @pytest.mark.parametrize("content", [None, b"", b"\x00\xff\x00\xfe" * 99])
 def test_missing_empty_or_unreadable_data_is_named(content, tmp_path, command):
     if content is not None:

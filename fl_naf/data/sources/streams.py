@@ -97,12 +97,14 @@ def decode(stream: io.BufferedReader, encoding: str) -> Iterator[str]:
     """The text of `stream` in chunks, which end at a line's end unless the line is very long."""
     try:
         with io.TextIOWrapper(stream, encoding) as text:
-            blank = 0
+            blank = ""  # It is held back, so that no reader works through what is then refused.
             while chunk := text.read(_CHUNK) + text.readline(_CHUNK):
-                if (blank := blank + len(chunk) if chunk.isspace() else 0) > MAX_BLANK:
+                if not chunk.isspace():
+                    # Files that were joined into one keep their byte-order marks.
+                    yield blank + chunk.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+                if len(blank := blank + chunk if chunk.isspace() else "") > MAX_BLANK:
                     raise InputError(f"Over {MAX_BLANK:,} characters in a row are blank. Cut them.")
-                # Files that were joined into one keep their byte-order marks.
-                yield chunk.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+            yield from filter(None, [blank])
     except UnicodeError as error:
         raise InputError(
             f"The text is not valid {encoding} ({error}). Save it as UTF-8, or give --encoding."
