@@ -35,6 +35,7 @@ from fl_naf.simulation import LocalGrid
 from fl_naf.simulation.local_grid import core_count
 
 DP, RESAMPLES = "dp-eps8", 2000
+POINTS = "2000,all 4000,all 8000,all all,all 4000,200 all,200 4000,0"
 
 
 class Part(Corpus):
@@ -159,8 +160,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run", type=Run.open, help="a finished run of `fl-naf compare`")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the other runs")
-    parser.add_argument("--train", nargs="+", default=["2000", "4000", "8000", "all"])
-    parser.add_argument("--public", nargs="+", default=["all", "200", "0"])
+    parser.add_argument("--points", nargs="+", default=POINTS.split(), metavar="PROTECTED,PUBLIC")
     parser.add_argument("--workers", type=int, default=core_count())
     parser.add_argument("--figure", type=Path, default=Path("docs/figures/dp-scaling.png"))
     options = parser.parse_args()
@@ -168,15 +168,13 @@ def main():
     study, points = Study(options.run, options.out, options.workers), []
     print("| Public units | Protected units | Start | DP | Unprotected | DP's share |")
     print("|--:|--:|--:|--:|--:|--:|")
-    for public in (study.all_public if n == "all" else int(n) for n in options.public):
-        for train in (study.all_train if n == "all" else int(n) for n in options.train):
-            points.append(study.point(train, public))
-            row = "| {public:,} | {train:,} | {start:.3f} | {dp:.3f} | {unprotected:.3f} | "
-            print(
-                (row + "{share:.0%} ({low:.0%} to {high:.0%}) |").format(**points[-1]), flush=True
-            )
-            (options.out / "points.json").write_text(json.dumps(points, indent=1))
-            draw(points, options.figure)
+    for train, public in (point.split(",") for point in options.points):
+        train = study.all_train if train == "all" else int(train)
+        points.append(study.point(train, study.all_public if public == "all" else int(public)))
+        row = "| {public:,} | {train:,} | {start:.3f} | {dp:.3f} | {unprotected:.3f} | "
+        print((row + "{share:.0%} ({low:.0%} to {high:.0%}) |").format(**points[-1]), flush=True)
+        (options.out / "points.json").write_text(json.dumps(points, indent=1))
+        draw(points, options.figure)
 
 
 if __name__ == "__main__":
