@@ -198,7 +198,7 @@ class _Job:
 
     def _one_unit(self, unit: str) -> RecordDict:
         examples, seed = self._load(unit)
-        if not math.isfinite(self._trainer.train(examples, seed)):
+        if not math.isfinite(norm := self._trainer.train(examples, seed)):
             raise FloatingPointError("Local training diverged: the update holds NaN or inf.")
         self._trainer.add(1.0)
         model = dict(self._record)
@@ -207,7 +207,10 @@ class _Job:
             model[key] = wire.encode((start + update).astype(start.dtype, copy=False))
         # Flower's own strategies weigh by this count. Ours only ask whether it is zero.
         metrics = MetricRecord({"num-examples": len(examples)})
-        return RecordDict({"arrays": ArrayRecord(model), "metrics": metrics})
+        content = RecordDict({"arrays": ArrayRecord(model), "metrics": metrics})
+        if not norm:  # Its examples may hold no target.
+            content[wire.REPORT] = ConfigRecord({wire.EMPTY: 1})
+        return content
 
     def _host(self, units: list[str]) -> RecordDict:
         given = self._config.get(wire.CLIP_NORM)

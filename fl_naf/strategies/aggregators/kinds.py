@@ -21,7 +21,7 @@ class NodeAggregator(GridAggregator):
 
     def _add(self, job: Job, reply: Message) -> None:
         job.round.sum.add_model(messages.reply_arrays(reply, list(job.round.arrays)))
-        job.round.sum.empty += messages.has_no_examples(reply)
+        job.round.sum.empty += messages.is_empty(reply)
         if job.round.model.spec.client_metrics:
             job.round.client_metrics.add(reply)
 

@@ -50,10 +50,11 @@ def reply_arrays(reply: Message, keys: Sequence[str]) -> dict[str, np.ndarray]:
     return {key: _decode(array) for key, array in record.items()}
 
 
-def has_no_examples(reply: Message) -> bool:
-    """Whether a node says, in the way of Flower's own clients, that it had nothing to train on."""
-    records = reply.content.metric_records.values()
-    return any(record.get(key) == 0 for record in records for key in _EXAMPLE_COUNTS)
+def is_empty(reply: Message) -> bool:
+    """Whether a node says that it had nothing to train on. Stock clients count their examples."""
+    report, metrics = reply.content.config_records.get(wire.REPORT), reply.content.metric_records
+    counts = [record.get(key) for record in metrics.values() for key in _EXAMPLE_COUNTS]
+    return 0 in counts or bool(report and report.get(wire.EMPTY))
 
 
 def _decode(array: Array) -> np.ndarray:
