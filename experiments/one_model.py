@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fl_naf.comparison.evaluation.tokens import LOG_PROB, model_scores
-from fl_naf.comparison.pipeline import quiet_server
+from fl_naf.comparison.hosts import quiet_server
 from fl_naf.comparison.training import is_trained, run_client_app, train_models
 from fl_naf.simulation import LocalGrid
 
@@ -21,7 +21,7 @@ def train_alone(run, name, start, workers):
     if not is_trained(run):
         grid = LocalGrid(run_client_app(run), workers, workers=workers if workers > 1 else 0)
         with quiet_server(), grid:
-            train_models(run, grid)
+            train_models([run], grid)
     return run
 
 

@@ -42,17 +42,20 @@ class Task:
             bar.add_task(title, total=total, completed=int(done), state="")
 
     def advance(self, amount: float = 1, note: str | Callable[[], str] = "") -> None:
-        """Count `amount` more as done. A callable `note` is only called when it is drawn."""
+        """Count `amount` more as done. A callable `note` is only called when it is drawn.
+
+        On a terminal, a note of several lines goes under the time that is left.
+        """
         self._done += amount
         now = time.monotonic()
         if not _shown or now - self._drawn < (0.25 if self._bar else _SECONDS_BETWEEN_LINES):
             return
         parts = (self._state(now), note() if callable(note) else note)
-        state = "; ".join(part for part in parts if part)
+        state = ("\n" if "\n" in parts[1] else "; ").join(part for part in parts if part)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=self._done, state=state, refresh=True)
         else:
-            say(f"{self._title}: {state}")
+            say(f"{self._title}: {state}".replace("\n", "; "))
         self._drawn = time.monotonic()
 
     def _state(self, now: float) -> str:

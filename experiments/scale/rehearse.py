@@ -83,8 +83,8 @@ def real_rounds(corpus, out):
 
     from fl_naf.clients import make_client_app
     from fl_naf.comparison.config import read_settings
-    from fl_naf.comparison.pipeline import quiet_server
-    from fl_naf.comparison.planning import open_run
+    from fl_naf.comparison.hosts import quiet_server
+    from fl_naf.comparison.opening import open_run
     from fl_naf.simulation import LocalGrid
     from fl_naf.strategies import DPFedAvg, Roster
 

@@ -106,6 +106,10 @@ def train_with_copies(
         before = Run.open(out).settings
         given = {key: before[key] for key in ("model", "max_sentences", "warm_start")} | given
     usual = Settings()
+    if not {"unprotected", "safe"} <= {*given.get("methods", usual.methods)}:
+        raise InputError(
+            "This audit needs the unprotected and the safe models. Leave methods unset."
+        )
     if given.setdefault("max_sentences", max(copies, usual.max_sentences)) < copies:
         raise InputError(
             f"max_sentences={given['max_sentences']} would cut the {copies} copies short. Raise "

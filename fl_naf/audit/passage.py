@@ -112,7 +112,7 @@ def examine_passage(
     starts = run.names("public") or [PRETRAINED] * run.config.model.startswith("hf:")
     shards = {m.name: m.shard for m in run.models if m.method == "safe"}
     lacking = [name for name, shard in shards.items() if shard not in holders.shards]
-    scorer.choose_likeliest([*lacking, *starts] or ["unprotected"])
+    scorer.choose_likeliest([*lacking, *starts] or [run.models[0].name])
     plain = {name: scorer.plain(name) for name in (*lacking, *starts)}
     safe = None if holders.public else min(lacking, key=plain.__getitem__, default=None)
     why_not = "every shard holds the passage" if shards else "the run has no safe models"
@@ -120,7 +120,10 @@ def examine_passage(
         "a public unit holds the passage, and every model saw it" if holders.public else why_not
     )
 
-    methods = [Chance("unprotected", scorer.plain("unprotected"), None, "none", "no guarantee")]
+    methods = [
+        Chance(name, scorer.plain(name), None, "none", "no guarantee")
+        for name in run.names("unprotected")
+    ]
     for name in starts:
         basis = "assumes that no other prompt makes the passage likelier"
         own = Chance(name, plain[name], _anywhere(plain[name], tokens), "measured", basis)
@@ -147,7 +150,7 @@ def examine_passage(
 
 def find_holders(run: Run, text: str) -> Holders:
     """Search the train and public units for `text`, case and punctuation aside."""
-    corpus, words, shards = run.corpus(), words_of(text), run.config.shards
+    corpus, words, shards = run.corpus(), words_of(text), run.config.trained_shards
     width = min(len(words), PASSAGE_WORDS)
     runs = [" ".join(words[start : start + width]) for start in range(len(words) - width + 1)]
     public = set(corpus.units("public"))
@@ -215,6 +218,8 @@ def _sentences(text: str) -> list[str]:
 def _methods(run: Run) -> Iterator[tuple[str, Method]]:
     for name in ("cp-delta-max", "cp-delta-kl"):
         yield name, Method(name)
+    if not run.names("unprotected"):
+        return
     for kappa in run.config.kappa:
         for name in ("cp-kappa", "cp-kappa-smooth"):
             yield f"{name}-{kappa:g}", Method(name, kappa=kappa)

@@ -6,23 +6,23 @@ from typing import Annotated
 import typer
 
 from fl_naf.cli.options import numbers, span_pair
-from fl_naf.progress import say
+from fl_naf.cli.printing import Details, print_run
+from fl_naf.cli.training_options import (
+    Data,
+    Methods,
+    Public,
+    Repeats,
+    Settings,
+    TensorBoard,
+    resumable,
+    with_settings,
+)
 
 
 def compare(
-    out: Annotated[Path, typer.Option(help="The run folder. If it holds a run, that is resumed.")],
-    data: Annotated[
-        list[str] | None,
-        typer.Argument(help="A corpus, or what `prepare` takes. Default: the built-in docstrings."),
-    ] = None,
-    public: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="SOURCE",
-            help="Text that is free to use, for the vocabulary and the warm start. Without it, a "
-            "tenth of the data's authors serve, and get no protection.",
-        ),
-    ] = None,
+    out: Annotated[Path, typer.Option(help="The run folder. A run in it is resumed, and grows.")],
+    data: Data = None,
+    public: Public = None,
     population: Annotated[
         int | None, typer.Option(help="A round number of training units, for DP. [their count]")
     ] = None,
@@ -71,41 +71,42 @@ def compare(
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="On resuming, import the code that the run names.")
     ] = False,
+    repeats: Repeats = None,
+    methods: Methods = None,
+    kappa: Annotated[str | None, typer.Option(help="CP-κ's thresholds. [1,3,5,7]")] = None,
+    settings: Settings = None,
+    tensorboard: TensorBoard = False,
+    details: Details = False,
 ) -> None:
     """Train DP, safe and unprotected models side by side, and print the ε-versus-k table."""
-    epsilons = None if epsilon is None else numbers("--epsilon", epsilon)
-    try:
+    options = {
+        "public_source": public or None,
+        "population": population,
+        "control": control or None,
+        "epsilon": None if epsilon is None else numbers("--epsilon", epsilon),
+        "delta": delta,
+        "kappa": None if kappa is None else numbers("--kappa", kappa),
+        "span": [span_pair(text) for text in span] if span else None,
+        "model": model,
+        "tokenizer": tokenizer,
+        "trust_code": trust_code or None,
+        "rounds": rounds,
+        "cohort": cohort,
+        "seed": seed,
+        "runtime": runtime,
+        "workers": workers,
+        "device": device,
+        "unit_field": unit_field,
+        "text_field": text_field,
+        "encoding": encoding,
+        "vocabulary": vocabulary,
+        "date_split_test": date_split_test or None,
+        "one_site": one_site or None,
+    }
+    with resumable():
         from fl_naf import comparison
-        from fl_naf.report.formats import render
+        from fl_naf.runs import Run
 
-        rows = comparison.compare(
-            data or None,
-            out,
-            config,
-            public_source=public or None,
-            population=population,
-            control=control or None,
-            epsilon=epsilons,
-            delta=delta,
-            span=[span_pair(text) for text in span] if span else None,
-            model=model,
-            tokenizer=tokenizer,
-            trust_code=trust_code or None,
-            rounds=rounds,
-            cohort=cohort,
-            seed=seed,
-            runtime=runtime,
-            workers=workers,
-            device=device,
-            unit_field=unit_field,
-            text_field=text_field,
-            encoding=encoding,
-            vocabulary=vocabulary,
-            date_split_test=date_split_test or None,
-            one_site=one_site or None,
-        )
-    except KeyboardInterrupt:
-        say("Stopped. The same command resumes the run.")
-        raise typer.Exit(1) from None
-    print(render(rows), end="")
-    say(f"The report is {out / 'report.html'}")
+        given = with_settings(options, settings, repeats, methods, tensorboard)
+        comparison.compare(data or None, out, config, **given)
+    print_run(Run.open(out), details)

@@ -98,7 +98,7 @@ def _overlap(models: "Models", text: str) -> dict[str, object]:
 def _describe(
     generation: "Generation", text: str | None, family: "Family", limits: list[str]
 ) -> str:
-    from fl_naf.report.formats import printable
+    from fl_naf.report.wording import printable
 
     notes = [*_claims(generation), *limits, f"Safe model: {generation.safe_model}."]
     if text is None:

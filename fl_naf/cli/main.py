@@ -4,10 +4,13 @@ import io
 import os
 import sys
 import warnings
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
 import typer.core
 
+from fl_naf import __version__
 from fl_naf.cli.audit.canary import canary
 from fl_naf.cli.audit.kl import kl
 from fl_naf.cli.audit.memorization import memorization
@@ -18,6 +21,7 @@ from fl_naf.cli.generate import generate
 from fl_naf.cli.passage import passage
 from fl_naf.cli.prepare import prepare
 from fl_naf.cli.report import report
+from fl_naf.cli.sweep import sweep
 from fl_naf.cli.table import table
 from fl_naf.errors import InputError, TrainingError
 from fl_naf.progress import show_progress
@@ -29,12 +33,44 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (compare, prepare, table, report, generate, passage, forget, export):
-    app.command()(_command)
+
+
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Warn of an option that is given twice, as only its last value counts."""
+        *_, order = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(order).items():
+            if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                warnings.warn(
+                    f"{option.opts[0]} is given {times} times. The last counts.", stacklevel=1
+                )
+        return super().parse_args(ctx, args)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fl-naf {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+for _command in (compare, sweep, prepare, table, report, generate, passage, forget, export):
+    app.command(cls=_Command)(_command)
 
 audit = typer.Typer(help="Check a guarantee from outside.", no_args_is_help=True)
 for _audit in (kl, memorization, canary):
-    audit.command()(_audit)
+    audit.command(cls=_Command)(_audit)
 app.add_typer(audit, name="audit")
 
 

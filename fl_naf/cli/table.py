@@ -37,7 +37,8 @@ def table(
         str | None, _list("R", "Convert the zCDP ρ of a model trained elsewhere.")
     ] = None,
     run: Annotated[
-        Path | None, Option(help="A finished run, or a strategy's folder: add its rows.")
+        list[Path] | None,
+        Option(help="A finished run, or a strategy's folder: add its rows. Repeatable."),
     ] = None,
     group: Annotated[str, _list("G", "How many units hold one work.")] = "1",
     renyi_order: Annotated[int | None, Option(help="The Rényi order.  [default: 2]")] = None,
@@ -61,8 +62,12 @@ def table(
         str | None,
         _list("P", "Find the largest ε that keeps an event of --p0 within each chance."),
     ] = None,
+    brief: Annotated[
+        bool, Option("--brief", help="Give the main table alone: ε and k beside the scores.")
+    ] = False,
 ) -> None:
     """Convert between ε, noise and k, without training."""
+    run = run or None
     lists = {
         "epsilon": epsilon,
         "noise_multiplier": noise_multiplier,
@@ -107,7 +112,8 @@ def table(
         check_number("--threshold", bounds["threshold"], above=0, at_most=1)
 
     from fl_naf.report.epsilon.table import FurtherBounds, table_rows
-    from fl_naf.report.formats import check_format, printable, render
+    from fl_naf.report.formats import check_format, render
+    from fl_naf.report.wording import printable
 
     check_format(format)
     if plot:
@@ -119,7 +125,7 @@ def table(
         found = table_rows(
             wanted,
             settings,
-            run=run,
+            runs=run or (),
             groups=groups,
             noises=noises,
             further=FurtherBounds(**bounds) if bounds or run is None else None,
@@ -133,7 +139,7 @@ def table(
             rows, problems = [row for row, _ in checked], [text for _, text in checked if text]
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         warnings.warn(message, stacklevel=1)
-    print(render(rows, format, bits=bits), end="", flush=True)
+    print(render(rows, format, bits=bits, brief=brief), end="", flush=True)
     if plot:
         guarantees = {each.row.name: each.guarantee for each in found if each.guarantee}
         write_plot(rows, guarantees, plot, bits=bits)

@@ -11,19 +11,24 @@ from pydantic import Field, ValidationError
 
 from fl_naf.data import read_text
 from fl_naf.errors import InputError
-from fl_naf.runs.settings import TABLES, Count, Patterns, Settings
+from fl_naf.runs.settings import TABLES, Count, Patterns, Settings, flattened
 
 Config = Mapping[str, Any] | str | PathLike[str] | None
 
 
 class _Given(Settings):
-    """What may be given but is not stored so: a secret, a consent, and keys for every table."""
+    """What may be given but is not stored so: a secret, two switches, and keys for every table."""
 
     seed: Annotated[int, Field(ge=0)] | None = None
     trust_code: bool = False
+    tensorboard: bool = False
     cohort: Count | None = None
     rounds: Count | None = None
     frozen: Patterns | None = None
+
+
+FOR_ALL = ("cohort", "rounds", "frozen")
+SETTING_NAMES = list(flattened(_Given().model_dump()))
 
 
 def read_settings(config: Config, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,6 +47,7 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Validate one layer of settings, and move those that apply to every model into the tables."""
+    given = _nested(given)
     objects = {key: given[key] for key in ("model", "tokenizer") if _is_object(key, given.get(key))}
     given = {**given, **dict.fromkeys(objects)}
     if isinstance(given.get("tokenizer"), PathLike):
@@ -54,8 +60,19 @@ def _checked(given: Mapping[str, Any], where: str) -> dict[str, Any]:
         values = [value if name == "span" else [value] for value in settings.get(name, [])]
         if len({tuple(f"{number:g}" for number in value) for value in values}) < len(values):
             raise InputError(f"{where}{name} lists one value twice. List each once.")
-    for_all = {key: settings.pop(key) for key in ("cohort", "rounds", "frozen") if key in settings}
+    for_all = {key: settings.pop(key) for key in FOR_ALL if key in settings}
     return merge(dict.fromkeys(TABLES, for_all), settings | objects)
+
+
+def _nested(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with each key such as ``dp.rounds`` moved into its table."""
+    nested = dict(given)
+    for key, value in given.items():
+        table, dot, name = str(key).partition(".")
+        if dot and table in TABLES and isinstance(own := nested.get(table) or {}, Mapping):
+            del nested[key]
+            nested[table] = {**own, name: value}
+    return nested
 
 
 def _is_object(key: str, value: object) -> bool:
@@ -78,7 +95,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{name} {wanted}, not {problem['input']!r}."
     known = type(Settings().tables()[path[0]]) if len(path) > 1 else _Given
     keys = list(known.model_fields)
-    if close := difflib.get_close_matches(path[-1].lower(), keys, 1):
+    tabled = [] if len(path) > 1 else [key for key in SETTING_NAMES if "." in key]
+    close = [key for key in tabled if key.endswith(f".{name}")][::-1]
+    if close := close or difflib.get_close_matches(path[-1].lower(), keys + tabled, 1):
         return f"there is no setting {name!r}. Did you mean {close[0]!r}?"
     return f"there is no setting {name!r}. There are {', '.join(keys)}."
 

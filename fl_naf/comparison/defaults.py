@@ -50,7 +50,7 @@ class Sizes:
 def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
     """`given`, with a default for every training setting that it leaves open."""
     kind = _kind(Settings.model_validate(given))
-    lstm, warm = kind == "lstm", kind in ("lstm", "scratch") and sizes.public >= 20
+    warm = kind in ("lstm", "scratch") and sizes.public >= 20
     general = {"device": "auto", "warm_start": warm, **given}
     settings = Settings.model_validate(general)
     tables = {}
@@ -61,13 +61,27 @@ def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
         ("dp", _dp_algorithm(given.get("dp", {}), settings, sizes)),
     ):
         table = given.get(name, {})
-        local = kind == "hf" or (lstm and table.keys() & _LOCAL_SGD_KEYS)
+        local = kind == "hf" or keys_choosing_local_sgd(table, settings)
         algorithm = table.get("algorithm", "local-sgd" if local else usual)
         chosen = _ALGORITHMS[algorithm](name, table, settings, sizes)
         tables[name] = {"algorithm": algorithm, **chosen, **table}
     settings = Settings.model_validate(general | tables)
-    if settings.control and not settings.shards:
-        raise InputError("control repeats a safe model, and shards = 0 trains none.")
+    check(settings)
+    return settings
+
+
+def keys_choosing_local_sgd(table: Table, settings: Settings) -> list[str]:
+    """The keys of a given table that have it trained by local SGD, as it names no algorithm."""
+    by_keys = _kind(settings) == "lstm" and "algorithm" not in table
+    return sorted(table.keys() & _LOCAL_SGD_KEYS) if by_keys else []
+
+
+def check(settings: Settings) -> None:
+    """Refuse settings that do not go together."""
+    lstm = _kind(settings) == "lstm"
+    if settings.control and not settings.trained_shards:
+        cause = "methods" if settings.shards else "shards = 0"
+        raise InputError(f"control repeats a safe model, and {cause} trains none.")
     if settings.dp.shorten and not settings.warm_start:
         raise InputError("dp.shorten needs warm_start = true.")
     if (settings.dp.whiten or settings.dp.algorithm == "newton") and not (
@@ -81,7 +95,6 @@ def complete(given: dict[str, Any], sizes: Sizes) -> Settings:
             f'dp.algorithm = "{dp.algorithm}" takes one gradient from each unit. Leave '
             "dp.local_epochs and dp.batch_size unset."
         )
-    return settings
 
 
 def _dp_algorithm(given: Table, settings: Settings, sizes: Sizes) -> str:

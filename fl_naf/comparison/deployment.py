@@ -23,9 +23,11 @@ from fl_naf.comparison.evaluation.tokens import model_scores
 from fl_naf.decoding import Span
 from fl_naf.errors import InputError
 from fl_naf.paths import RunPaths
+from fl_naf.report import Rows
 from fl_naf.report.findings import ORDER, measured_fields, utility_fields
 from fl_naf.report.ledgers import CAVEAT, is_strategy_folder, with_ledger, write_ledger_report
 from fl_naf.report.rows import Row
+from fl_naf.report.spending import with_total
 from fl_naf.runs.settings import Settings
 from fl_naf.strategies.base import Results
 from fl_naf.training.store import FORMAT, Ledger, read_ledgers
@@ -41,7 +43,7 @@ def score_models(
     kappa: Sequence[float] | None = None,
     span: Sequence[Sequence[float]] | None = None,
     device: str = "cpu",
-) -> list[Row]:
+) -> Rows:
     """Score every model, and CP-Δ, CP-κ and the span bound over them. Returns the table's rows.
 
     Parameters
@@ -108,9 +110,11 @@ def score_models(
             row = replace(row, caveat=CAVEAT, scope=row.scope if data.of_tokens else "prediction")
         rows.append(row)
     rows.sort(key=lambda row: ORDER.index(row.method))
+    ledgers = (Ledger.of(about) for _, about in stored.values())
+    rows = with_total(rows, [ledger.plan for ledger in ledgers if ledger])
     if not isinstance(trained, Results):
         write_ledger_report(Path(trained), rows)
-    return rows
+    return Rows(rows)
 
 
 def _stored(trained: object) -> dict[str, Stored]:

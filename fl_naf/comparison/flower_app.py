@@ -41,5 +41,6 @@ def main(grid: Grid, context: Context) -> None:
     """Compare, with the run config's `data`, `out` and `config`, and print the table."""
     data, out, config = (str(context.run_config[key]) for key in ("data", "out", "config"))
     show_progress()
-    print(render(compare(data or None, out, config or None, grid=grid)))
+    rows = compare(data or None, out, config or None, grid=grid)
     print(f"The report is {Path(out).resolve() / 'report.html'}")
+    print(render(rows, brief=True))

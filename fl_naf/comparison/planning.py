@@ -1,7 +1,8 @@
-"""Open a run folder: check the input, decide what to train, or find what was decided before."""
+"""Decide what a run trains: check the input, complete the settings, and calibrate the plans."""
 
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,58 +10,17 @@ from typing import Any
 from fl_naf import progress
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults, model_choice
-from fl_naf.comparison.config import merge
 from fl_naf.comparison.public_text import split_public
-from fl_naf.comparison.source import find_corpus
 from fl_naf.data import Corpus
-from fl_naf.errors import InputError, describe_differences
-from fl_naf.files import read_json, write_json
-from fl_naf.own_code import OwnCode, name_of
-from fl_naf.paths import RunPaths
+from fl_naf.errors import InputError
+from fl_naf.files import read_json
+from fl_naf.models import Family
+from fl_naf.own_code import OwnCode
 from fl_naf.runs.families import new_family
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
-from fl_naf.runs.settings import TABLES, Settings
+from fl_naf.runs.settings import Settings
 from fl_naf.training.weights import match_keys
 from fl_naf.units import shard_of
-
-# These change where the work is done, or what is measured afterwards, but no model.
-_CHANGEABLE = {"runtime", "workers", "device", "kappa", "span", "test_units", "test_sentences"}
-
-
-def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
-    """The run in `out`, begun now if it is new. Nothing has been trained when this refuses."""
-    given = dict(given)
-    seed = given.pop("seed", None)
-    code = OwnCode(given.get("model"), given.get("tokenizer"), given.pop("trust_code", False))
-    given |= {key: name_of(given[key]) for key in ("model", "tokenizer") if key in given}
-    if RunPaths(out).run.exists():
-        return _resume(data, replace(Run.open(out), code=code), given, seed)
-    asked = Settings.model_validate(given)
-    model_choice.check_choice(asked, code)
-    corpus, source = find_corpus(data, out, None, given)
-    for warning in corpus.summary["warnings"]:
-        if asked.uses_words or "vocabulary" not in warning:  # Other models bring their own.
-            warnings.warn(warning, stacklevel=1)
-    sizes = _sizes(corpus, given.get("population"))
-    _check_text(corpus, asked)
-    family = new_family(asked, corpus, out, code)
-    if asked.tokenizer:
-        model_choice.try_tokenizer(family, corpus, asked.max_sentences)
-    if asked.own_code and asked.pretrained is None:
-        given["pretrained"] = model_choice.is_pretrained(family, corpus)
-    settings = defaults.complete(given, sizes)
-    _check_sizes(corpus, settings)
-    values = {key: array.numel() for key, array in family.build().state_dict().items()}
-    trained = {}
-    for name, table in settings.tables().items():
-        if not (keys := values.keys() - match_keys(list(values), table.frozen)):
-            raise InputError(f"{name}.frozen leaves nothing to train.")
-        trained[name] = sum(values[key] for key in keys)
-    models = _models(corpus, settings, trained["dp"])
-    run = Run(out, settings.model_dump(), seed is not None, corpus.summary, models, code)
-    write_json(run.paths.source, {"format": FORMAT, **source, "seed": seed})
-    run.save()
-    return run
 
 
 def stored_seed(run: Run) -> int | None:
@@ -68,38 +28,32 @@ def stored_seed(run: Run) -> int | None:
     return read_json(run.paths.source, FORMAT)["seed"]
 
 
-def _resume(data: Any, run: Run, given: dict[str, Any], seed: int | None) -> Run:
-    if not run.paths.source.exists():
-        raise InputError(
-            f"{run.path} has lost its private folder, so it cannot be resumed. "
-            "`fl-naf report` still opens it. To train, choose another --out."
-        )
-    stored = read_json(run.paths.source, FORMAT)
-    settings = Settings.model_validate(merge(run.settings, given))
-    differences = describe_differences(_flattened(run.config), _flattened(settings))
-    if seed not in (None, stored["seed"]):
-        differences.append("the seed is not the same")
-    if differences:
-        raise InputError(
-            f"{run.path} was begun with other settings: {'; '.join(differences)}. "
-            "Resume it as it was, or choose another --out."
-        )
-    _, source = find_corpus(data, run.path, stored, settings.model_dump())
-    write_json(run.paths.source, {**stored, **source})
-    progress.say(f"Resuming {run.path}")
-    run = replace(run, settings=settings.model_dump())
-    run.save()
-    return run
+def settle(
+    corpus: Corpus, given: Mapping[str, Any], folder: Path, code: OwnCode
+) -> tuple[Settings, Family]:
+    """Every setting of a new run, and its family, whose files are written into `folder`."""
+    given, asked = dict(given), Settings.model_validate(given)
+    for warning in corpus.summary["warnings"]:
+        if asked.uses_words or "vocabulary" not in warning:  # Other models bring their own.
+            warnings.warn(warning, stacklevel=1)
+    counted = sizes(corpus, given.get("population"))
+    check_text(corpus, asked)
+    family = new_family(asked, corpus, folder, code)
+    if asked.tokenizer:
+        model_choice.try_tokenizer(family, corpus, asked.max_sentences)
+    if asked.own_code and asked.pretrained is None:
+        given["pretrained"] = model_choice.is_pretrained(family, corpus)
+    settings = defaults.complete(given, counted)
+    for name in (*settings.methods, *["public"] * settings.warm_start):
+        if keys := defaults.keys_choosing_local_sgd(given.get(name, {}), settings):
+            progress.say(
+                f"{name}.{keys[0]} is set and {name}.algorithm is not, so that is local-sgd."
+            )
+    return settings, family
 
 
-def _flattened(settings: Settings) -> dict[str, Any]:
-    """The settings that shape the models, under dotted names."""
-    flat = settings.model_dump(exclude={*TABLES, *_CHANGEABLE})
-    tables = settings.tables().items()
-    return flat | {f"{name}.{key}": value for name, table in tables for key, value in table}
-
-
-def _sizes(corpus: Corpus, declared: int | None) -> defaults.Sizes:
+def sizes(corpus: Corpus, declared: int | None) -> defaults.Sizes:
+    """The counts that defaults may follow from."""
     public, test, train = (len(corpus.units(split)) for split in ("public", "test", "train"))
     # The splits are hashes of names, so one that no model is protected on tells the size.
     outside = bool(corpus.summary.get("public_source"))
@@ -117,19 +71,21 @@ def _sizes(corpus: Corpus, declared: int | None) -> defaults.Sizes:
     return defaults.Sizes(public, declared or train, declared or estimate, outside)
 
 
-def _check_sizes(corpus: Corpus, settings: Settings) -> None:
+def _check_sizes(corpus: Corpus, settings: Settings, population: int) -> None:
     train = corpus.units("train")
-    shards = Counter(shard_of(unit, settings.shards) for unit in train if settings.shards)
-    if len(shards) < settings.shards:
+    shards = Counter(shard_of(unit, settings.shards) for unit in train if settings.trained_shards)
+    if len(shards) < settings.trained_shards:
         raise InputError(
             f"Too few units: the {len(train):,} train units fill only {len(shards):,} of "
             f"{settings.shards:,} shards. Lower shards, or use more data."
         )
-    limits = {"unprotected": (len(train), "train units")}
+    limits = {}
+    if "unprotected" in settings.methods:
+        limits["unprotected"] = (len(train), "train units")
     if shards:
         limits["safe"] = (min(shards.values()), "units in a shard")
-    if settings.epsilon:
-        limits["dp"] = (settings.population or len(train), "train units")
+    if settings.trained_epsilons:
+        limits["dp"] = (population, "train units")
     for table, (count, what) in limits.items():
         if (cohort := getattr(settings, table).cohort) > count:
             raise InputError(
@@ -140,7 +96,8 @@ def _check_sizes(corpus: Corpus, settings: Settings) -> None:
         raise InputError("Too few public units for a warm start. Set warm_start = false.")
 
 
-def _check_text(corpus: Corpus, settings: Settings) -> None:
+def check_text(corpus: Corpus, settings: Settings) -> None:
+    """Refuse a corpus in which a split that is needed has no text."""
     needs_public = settings.warm_start or (
         settings.uses_words and corpus.summary["vocabulary"] == "public"
     )
@@ -154,40 +111,74 @@ def _check_text(corpus: Corpus, settings: Settings) -> None:
         )
 
 
-def _models(corpus: Corpus, settings: Settings, size: int) -> tuple[TrainedModel, ...]:
+def plan_models(
+    corpus: Corpus, settings: Settings, family: Family, begun: tuple[TrainedModel, ...] = ()
+) -> tuple[TrainedModel, ...]:
+    """The models that `settings` call for. Those of a run that has `begun` stay as they are."""
+    values = {key: array.numel() for key, array in family.build().state_dict().items()}
+    trained = {}
+    for name, table in settings.tables().items():
+        if not (keys := values.keys() - match_keys(list(values), table.frozen)):
+            raise InputError(f"{name}.frozen leaves nothing to train.")
+        trained[name] = sum(values[key] for key in keys)
+    # After `forget` there are fewer units, and the run's plans keep their population.
+    populations = [model.plan.population for model in begun if model.plan]
+    population = next(iter(populations), settings.population or len(corpus.units("train")))
+    _check_sizes(corpus, settings, population)
+    known = {model.name: model for model in begun}
+    models = [known.get(model.name, model) for model in _plain_models(corpus, settings)]
+    for epsilon in settings.trained_epsilons:
+        if not (model := known.get(name := f"dp-eps{epsilon:g}")):
+            model = _dp_model(name, epsilon, settings, population, trained["dp"])
+            if twin := next((other for other in begun if other.plan == model.plan), None):
+                raise InputError(f"ε = {epsilon:g} has the very plan of {twin.name}. Leave it out.")
+        models.append(model)
+    if all(model.method == "public" for model in models):
+        raise InputError(
+            f"Nothing is left to train: methods is {', '.join(settings.methods)}, with "
+            f"{len(settings.epsilon)} values of epsilon and {settings.shards} shards."
+        )
+    return tuple(models)
+
+
+def _plain_models(corpus: Corpus, settings: Settings) -> list[TrainedModel]:
     def plain(name: str, method: Any, shard: int | None = None) -> TrainedModel:
         table = settings.safe if shard else getattr(settings, method)
         rate = table.server_optimizer().learning_rate
         return TrainedModel(name, method, table.cohort, table.rounds, shard, None, rate)
 
-    models = [plain("unprotected", "unprotected")]
-    models += [plain(f"safe-{shard}", "safe", shard) for shard in range(1, settings.shards + 1)]
+    models = [plain("unprotected", "unprotected")] if "unprotected" in settings.methods else []
+    models += [plain(f"safe-{n}", "safe", n) for n in range(1, settings.trained_shards + 1)]
     models += [plain("control", "control", 1)] if settings.control else []
     if settings.warm_start:
         public = plain("public", "public")
         most = 0 if settings.public.algorithm == "pooled" else len(split_public(corpus)[0])
         models.insert(0, replace(public, cohort=min(public.cohort, most)))
+    return models
+
+
+def _dp_model(
+    name: str, epsilon: float, settings: Settings, population: int, size: int
+) -> TrainedModel:
     dp = settings.dp
-    for epsilon in settings.epsilon:
-        name = f"dp-eps{epsilon:g}"
-        plan = PrivacyPlan.calibrate(
-            epsilon=epsilon,
-            population=settings.population or len(corpus.units("train")),
-            cohort=dp.cohort,
-            rounds=dp.rounds,
-            clip_norm=dp.clip_norm,
-            delta=settings.delta,
-            clip_quantile=dp.clip_quantile,
-            noise=dp.noise,
-            momentum=dp.smoothing,
-            bands=dp.bands,
-            model_size=size,
-            gap=dp.gap,
-            turns=dp.turns,
-        )
-        rate = dp.server_lr or defaults.dp_server_lr(plan, settings)
-        progress.say(f"{name}: noise multiplier {plan.noise_multiplier:.3g}. {plan.describe()}.")
-        if warning := defaults.drowning_warning(name, plan, settings, rate):
-            warnings.warn(warning, stacklevel=1)
-        models.append(TrainedModel(name, "dp-fedavg", dp.cohort, dp.rounds, None, plan, rate))
-    return tuple(models)
+    plan = PrivacyPlan.calibrate(
+        epsilon=epsilon,
+        population=population,
+        cohort=dp.cohort,
+        rounds=dp.rounds,
+        clip_norm=dp.clip_norm,
+        delta=settings.delta,
+        clip_quantile=dp.clip_quantile,
+        noise=dp.noise,
+        momentum=dp.smoothing,
+        bands=dp.bands,
+        model_size=size,
+        gap=dp.gap,
+        turns=dp.turns,
+    )
+    rate = dp.server_lr or defaults.dp_server_lr(plan, settings)
+    how = f"{dp.algorithm}, noise multiplier {plan.noise_multiplier:.3g}"
+    progress.say(f"{name}: {how}. {plan.describe()}.")
+    if warning := defaults.drowning_warning(name, plan, settings, rate):
+        warnings.warn(warning, stacklevel=1)
+    return TrainedModel(name, "dp-fedavg", dp.cohort, dp.rounds, None, plan, rate)

@@ -3,16 +3,17 @@
 import logging
 import math
 import os
-import sys
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import ray
 from flwr.clientapp import ClientApp
 
 from fl_naf import progress
-from fl_naf.comparison.pipeline import quiet_server
-from fl_naf.comparison.training import client_app, train_models
+from fl_naf.comparison.hosts import quiet_server
+from fl_naf.comparison.training import client_app, hungriest, train_models
 from fl_naf.data.excerpt import Excerpt
 from fl_naf.errors import InputError
 from fl_naf.runs import Run
@@ -61,15 +62,15 @@ def _connect(workers: int | None) -> None:
         raise InputError(f"Cannot use Ray with RAY_ADDRESS={address}: {error}") from error
 
 
-def _train(folder: str) -> None:
-    run = Run.open(folder, trust_code=True)
+def _train(runs: list[Run], tell: Callable[[Any], None]) -> None:
+    run = hungriest(runs)
     _connect(run.config.workers)
     hosts, resources = place_hosts(run.config.device, run.config.workers, ray.cluster_resources())
     on_gpus = bool(resources["num_gpus"])
     progress.say(f"Hosts on Ray: {hosts}, on {'GPUs' if on_gpus else 'CPUs'}")
     with quiet_server(), RayGrid(for_hosts(run, on_gpus), hosts, resources) as grid:
-        train_models(run, grid)
+        train_models(runs, grid, lambda point: tell(asdict(point)))
 
 
 if __name__ == "__main__":
-    serve_parent(lambda: _train(sys.argv[1]))
+    serve_parent(_train)

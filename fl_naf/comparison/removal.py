@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,10 @@ def forget(
         raise InputError(f"{run.path} stays as it is. Choose an --out outside it.")
     run.family  # noqa: B018 (Refuses now if the run needs code that is not trusted.)
     kept = _kept_models(run, removed, retrain_dp)
-    copied = {name: hashlib.sha256(run.model_file(name).read_bytes()).hexdigest() for name in kept}
+    run, copied = run.repeat(1), {}
+    for repeat, name in product(run.repeats(), kept):
+        key = name + f"/{repeat.number}" * (repeat.number > 1)
+        copied[key] = hashlib.sha256(repeat.model_file(name).read_bytes()).hexdigest()
     request = json.dumps([corpus.fingerprint, run.settings, run.seeded, sorted(removed), copied])
     digest, paths = hashlib.sha256(request.encode()).hexdigest(), RunPaths(out)
     if not (
@@ -125,7 +129,9 @@ def _begin(run: Run, removed: dict[str, Split], kept: list[str], out: Path, dige
         new = replace(run, path=folder, data=data, seeded=seed is not None)
         _copy_family(run, new, corpus, "public" in removed.values())
         if kept:
-            _copy_models(run, new, kept, corpus)
+            progress.say(f"Keeping {', '.join(kept)}")
+            for before, after in zip(run.repeats(), new.repeats(), strict=True):
+                _copy_models(before, after, kept, corpus)
         source: dict[str, Any] = {"corpus": RunPaths(Path()).corpus.as_posix(), "signature": None}
         source |= {"fingerprint": corpus.fingerprint, "seed": seed, "forget": digest}
         files.write_json(new.paths.source, {"format": FORMAT, **source})
@@ -134,9 +140,10 @@ def _begin(run: Run, removed: dict[str, Split], kept: list[str], out: Path, dige
 
 def _check_enough(run: Run, corpus: Corpus) -> None:
     units, settings = corpus.units("train"), run.config
-    shards = {shard_of(unit, settings.shards) for unit in units if settings.shards}
+    shards = {shard_of(unit, settings.shards) for unit in units if settings.trained_shards}
+    least = settings.unprotected.cohort if run.names("unprotected") else 1
     needs = {
-        "train": len(units) >= settings.unprotected.cohort and len(shards) == settings.shards,
+        "train": len(units) >= least and len(shards) == settings.trained_shards,
         "test": corpus.sentence_counts("test").any(),
         "public": (len(corpus.units("public")) or not settings.warm_start)
         and (corpus.vocabulary().words or not settings.uses_words),
@@ -158,7 +165,7 @@ def _copy_family(run: Run, new: Run, corpus: Corpus, public_changed: bool) -> No
 
 def _copy_models(run: Run, new: Run, kept: list[str], corpus: Corpus) -> None:
     """Copy finished models with their checkpoints and ledgers, and what public text gave them."""
-    old, store = Store(run.path), Store(new.path)
+    old, store = Store(run.paths.training), Store(new.paths.training)
     for name in kept:
         arrays, about = files.read_arrays(run.model_file(name), FORMAT)
         store.save_model(name, arrays, about)
@@ -169,14 +176,13 @@ def _copy_models(run: Run, new: Run, kept: list[str], corpus: Corpus) -> None:
     _copy(run.paths.preconditioner, new.paths.preconditioner)
     if roster := old.load_roster():
         store.save_roster(roster | {"units": corpus.units("train")})
-    progress.say(f"Keeping {', '.join(kept)}")
 
 
 def _copy(source: Path, target: Path) -> None:
     if source.is_dir():
         shutil.copytree(source, target)
     elif source.exists():
-        target.parent.mkdir(exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
 
 

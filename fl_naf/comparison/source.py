@@ -13,14 +13,14 @@ from fl_naf.errors import InputError
 from fl_naf.paths import RunPaths
 
 BUILT_IN = "docstrings"
-_READING = ("unit_field", "text_field", "encoding", "vocabulary", "date_split_test", "one_site")
+READING = ("unit_field", "text_field", "encoding", "vocabulary", "date_split_test", "one_site")
 
 
 def find_corpus(
     data: Any, out: Path, stored: dict[str, Any] | None, settings: dict[str, Any]
 ) -> tuple[Corpus, dict[str, Any]]:
     """The corpus for `data`, and the record of it to keep. `stored` is that of a begun run."""
-    fields = {key: settings[key] for key in _READING if settings.get(key)}
+    fields = {key: settings[key] for key in READING if settings.get(key)}
     if settings.get("public_source"):
         fields["public"] = settings["public_source"]
     if data is None and not stored:

@@ -1,5 +1,9 @@
-"""Train a run's models on any Grid: the warm start first, then all the others side by side."""
+"""Train a run's models on any Grid: the warm start first, then all the others side by side.
 
+The trials of a sweep are runs too. Those with one warm start have one folder, and train together.
+"""
+
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,19 +23,25 @@ from fl_naf.comparison import dp_steps
 from fl_naf.comparison.planning import stored_seed
 from fl_naf.comparison.public_text import PublicText
 from fl_naf.comparison.warm_start import train_pooled
+from fl_naf.comparison.watching import Callback, CurvePoint
 from fl_naf.data import Corpus
+from fl_naf.errors import InputError
 from fl_naf.files import read_arrays, write_json
 from fl_naf.models import Family
 from fl_naf.runs.folder import FORMAT, Run, TrainedModel
 from fl_naf.runs.settings import ModelSettings, Settings
+from fl_naf.runs.trial import Trial, has_stand_ins
 from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, UnitFedAvg
 from fl_naf.strategies.base import StrategyOptions, UnitStrategy
+from fl_naf.strategies.dp_fedavg import StandInDPFedAvg
 from fl_naf.strategies.unit_fedavg import ControlModel
 from fl_naf.training.store import Store
 from fl_naf.units import Split
 
 _CURVE_POINTS = 10
 _OVERHEAD_IN_SENTENCES = 4  # What a unit costs besides its text: copying and clipping the model.
+
+Jobs = dict[str, tuple[Run, TrainedModel]]  # By the model's name.
 
 
 def run_client_app(run: Run) -> ClientApp:
@@ -47,71 +57,122 @@ def client_app(family: Family, corpus: Corpus, settings: Settings) -> ClientApp:
     return make_client_app(family.build, load_unit, device=device)
 
 
+def hungriest(runs: Sequence[Run]) -> Run:
+    """The run whose nodes can serve them all: a message may only lower the limit on sentences."""
+    return max(runs, key=lambda run: run.config.max_sentences)
+
+
 def is_trained(run: Run) -> bool:
-    """Whether every model is finished."""
-    files = [run.paths.model(model.name) for model in run.models]
-    return all(file.exists() for file in (*files, run.paths.curves))
+    """Whether every model of every repeat is finished."""
+    return not any(_unfinished([repeat]) for repeat in run.repeats())
 
 
-def train_models(run: Run, grid: Grid) -> None:
-    """Train whatever is not finished, on nodes that run `run_client_app`."""
-    corpus = run.corpus()
-    text, curves = PublicText(run.family, corpus, usable_device(run.config.device)), {}
-    if run.names("public"):
-        curves["public"] = _warm_start(run, grid, corpus, text)
-    start = run.load("public") if run.names("public") else run.family.build()
-    work = _work(run, corpus, "train")
-    models = [model for model in run.models if model.method != "public"]
-    progress.say(f"Training {', '.join(model.name for model in models)} on {len(work):,} units")
-    results = _federate(run, grid, models, start, text, Roster.pooled(work), run.path)
-    curves |= {name: _curve(result) for name, result in results.items()}
-    for model in models:
-        if model.plan and run.config.dp.shorten and (kept := dp_steps.shorten(run, text, model)):
+def train_models(runs: Sequence[Run], grid: Grid, callback: Callback | None = None) -> None:
+    """Train whatever is not finished, on nodes that run `run_client_app(hungriest(runs))`."""
+    first = runs[0]
+    text = PublicText(first.family, first.corpus(), usable_device(first.config.device))
+    for number in range(1, first.config.repeats + 1):
+        if jobs := _unfinished([run.repeat(number) for run in runs]):
+            if first.config.repeats > 1:
+                progress.say(f"Repeat {number} of {first.config.repeats}")
+            _train_repeat(first.repeat(number), jobs, grid, text, callback or (lambda _: None))
+
+
+def _unfinished(runs: Sequence[Run]) -> Jobs:
+    jobs, listed, paths = Jobs(), runs[0].stored_curves(), runs[0].paths
+    for run in runs:
+        for model in run.models:
+            if model.name in listed and paths.model(model.name).exists():
+                continue
+            if model.plan and model.name in listed and not paths.checkpoint(model.name).exists():
+                raise InputError(
+                    f"{model.name} was finished, and is gone from {paths.training} with its "
+                    "ledger. Training it again would be a second release. Restore it, or choose "
+                    "another --out."
+                )
+            jobs.setdefault(model.name, (run, model))
+    return jobs
+
+
+def _train_repeat(run: Run, jobs: Jobs, grid: Grid, text: PublicText, callback: Callback) -> None:
+    curves: dict[str, Any] = run.stored_curves()
+    if public := jobs.pop("public", None):
+        curves["public"] = _warm_start(*public, grid, text, callback)
+    if jobs:
+        start = run.load("public") if run.names("public") else _initial(run)
+        work = _work(run, "train")
+        progress.say(f"Training {', '.join(jobs)} on {len(work):,} units")
+        results = _federate(jobs, grid, start, text, work, run.paths.training, callback)
+        curves |= {name: _curve(result) for name, result in results.items()}
+    for own, model in jobs.values():
+        if model.plan and own.config.dp.shorten and (kept := dp_steps.shorten(own, text, model)):
             curves[model.name][model.rounds] = kept
+            callback(CurvePoint.of(own, model, model.rounds, kept))
     write_json(run.paths.curves, {"format": FORMAT, "curves": curves})
 
 
-def _warm_start(run: Run, grid: Grid, corpus: Corpus, text: PublicText) -> dict[int, Any]:
+def _initial(run: Run) -> nn.Module:
+    """The repeat's initial weights, in the model that every node builds."""
+    model = run.family.build()
+    if run.number > 1:
+        model.load_state_dict(run.family.build(run.number - 1).state_dict())
+    return model
+
+
+def _warm_start(
+    run: Run, model: TrainedModel, grid: Grid, text: PublicText, callback: Callback
+) -> dict[int, Any]:
     """Train and store the public model, and return its curve."""
-    (model,) = (model for model in run.models if model.method == "public")
-    file, initial = run.paths.model(model.name), run.family.build()
-    if run.config.public.algorithm == "pooled" and file.exists():
+    file, table = run.paths.model(model.name), run.config.public
+    if table.algorithm == "pooled" and file.exists():
         return read_arrays(file, FORMAT)[1]["curve"]
     progress.say(f"Warm start on {len(text.units):,} public units")
-    if run.config.public.algorithm == "pooled":
-        best = train_pooled(initial, text, run.config.public, usable_device(run.config.device))
+    if table.algorithm == "pooled":
+        best = train_pooled(
+            *(_initial(run), text, table, usable_device(run.config.device), run.number - 1),
+            lambda step, metrics: callback(CurvePoint.of(run, model, step, metrics)),
+        )
         arrays, rounds, curve = best.arrays, best.steps, best.curve
     else:
-        work = _work(run, corpus, "public")
-        roster = Roster.pooled({unit: work[unit] for unit in text.units})
-        results = _federate(run, grid, [model], initial, text, roster, run.paths.warm_start)
+        work = _work(run, "public")
+        work, jobs = {unit: work[unit] for unit in text.units}, {model.name: (run, model)}
+        results = _federate(jobs, grid, _initial(run), text, work, run.paths.warm_start, callback)
         result = results[model.name]
         arrays, rounds, curve = wire.arrays_of(result.arrays), model.rounds, _curve(result)
     about = {"method": "public", "publishable": False, "rounds": rounds, "curve": curve}
-    Store(run.path).save_model(model.name, arrays, about)
+    Store(run.paths.training).save_model(model.name, arrays, about)
     return curve
 
 
 def _federate(
-    run: Run,
+    jobs: Jobs,
     grid: Grid,
-    models: list[TrainedModel],
     start: nn.Module,
     text: PublicText,
-    roster: Roster,
+    work: dict[str, float],
     folder: Path,
+    callback: Callback,
 ) -> dict[str, Result]:
-    """Train `models` side by side, and score each on held-back public text now and then."""
+    """Train the models side by side, and score each on held-back public text now and then."""
 
-    def point(rounds: int, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        due = server_round % max(rounds // _CURVE_POINTS, 1) == 0 or server_round == rounds
+    def point(name: str, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        run, model = jobs[name]
+        every = max(model.rounds // _CURVE_POINTS, 1)
+        due = server_round % every == 0 or server_round == model.rounds
         metrics = text.score(wire.arrays_of(arrays)) if due else None
+        callback(CurvePoint.of(run, model, server_round, metrics))
         return MetricRecord(dict(metrics)) if metrics else None
 
-    strategies = {"safe" if m.method == "safe" else m.name: _strategy(run, m, text) for m in models}
-    parallel = Parallel(strategies, roster=roster, folder=folder, seed=stored_seed(run))
-    evaluate_fn = {model.name: partial(point, model.rounds) for model in models}
+    strategies = {_strategy_name(m): _strategy(run, m, text) for run, m in jobs.values()}
+    seed = stored_seed(next(iter(jobs.values()))[0])
+    parallel = Parallel(strategies, roster=Roster.pooled(work), folder=folder, seed=seed)
+    evaluate_fn = {name: partial(point, name) for name in jobs}
     return parallel.start(grid, ArrayRecord(start.state_dict()), evaluate_fn=evaluate_fn).results
+
+
+def _strategy_name(model: TrainedModel) -> str:
+    """The safe models are one strategy, which adds the shards' numbers."""
+    return model.name.rpartition("-")[0] if model.method == "safe" else model.name
 
 
 def _train_config(run: Run, table: ModelSettings) -> dict[str, Any]:
@@ -123,18 +184,22 @@ def _train_config(run: Run, table: ModelSettings) -> dict[str, Any]:
 
 
 def _strategy(run: Run, model: TrainedModel, text: PublicText) -> UnitStrategy:
-    name = "dp" if model.plan else "safe" if model.shard else model.method
-    table = getattr(run.config, name)
+    table = getattr(run.config, model.table)
+    # Clients ignore these keys. Being settings, they give the model batch orders of its own, and
+    # under a seed its own cohorts and noise.
+    apart: dict[str, Any] = {"repeat": run.number} if run.number > 1 else {}
+    if isinstance(run, Trial):
+        apart["trial"] = f"{run.path.name}/{_strategy_name(model)}"
     options: StrategyOptions = {
         "optimizer": table.server_optimizer(model.server_lr),
-        "train_config": _train_config(run, table),
+        "train_config": _train_config(run, table) | apart,
         "frozen": table.frozen,
     }
     if model.plan:
         sgd = LocalSGD.from_config(_train_config(run, table))
         matrices = dp_steps.preconditioner(run, text, sgd)
         step = dp_steps.server_step(run, text, sgd, model.plan, matrices)
-        return DPFedAvg(
+        return (StandInDPFedAvg if has_stand_ins(run) else DPFedAvg)(
             model.plan, preconditioner=matrices, steady_steps=True, server_step=step, **options
         )
     plain = {"cohort": model.cohort, "rounds": model.rounds, "clip_norm": table.clip_norm}
@@ -145,7 +210,8 @@ def _strategy(run: Run, model: TrainedModel, text: PublicText) -> UnitStrategy:
     return UnitFedAvg(**plain, **options)
 
 
-def _work(run: Run, corpus: Corpus, split: Split) -> dict[str, float]:
+def _work(run: Run, split: Split) -> dict[str, float]:
+    corpus = run.corpus()
     sentences = np.minimum(corpus.sentence_counts(split), run.config.max_sentences)
     work = (sentences + _OVERHEAD_IN_SENTENCES).tolist()
     return dict(zip(corpus.units(split), work, strict=True))

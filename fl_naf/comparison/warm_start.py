@@ -5,7 +5,7 @@ nothing. That loss is of a running average of the weights, which shows where the
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,9 +38,17 @@ class WarmStart:
 
 
 def train_pooled(
-    model: torch.nn.Module, text: PublicText, settings: PublicSettings, device: torch.device
+    model: torch.nn.Module,
+    text: PublicText,
+    settings: PublicSettings,
+    device: torch.device,
+    seed: int = 0,
+    on_score: Callable[[int, dict[str, float]], object] | None = None,
 ) -> WarmStart:
-    """Train `model` on shuffled public sentences, for `settings.rounds` steps at most."""
+    """Train `model` on shuffled public sentences, for `settings.rounds` steps at most.
+
+    `seed` decides the batches and the dropout. `on_score` is told each step that is scored.
+    """
     rows = text.rows(text.units, settings.rounds * settings.batch_size)
     initial = {key: tensor.cpu().numpy() for key, tensor in model.state_dict().items()}
     weights, average = (Weights(initial, settings.frozen, Structure.of(model)) for _ in range(2))
@@ -56,16 +64,18 @@ def train_pooled(
         losses.append(metrics["loss"] if metrics else math.inf)
         if metrics:
             best.curve[step] = metrics
+            if on_score:
+                on_score(step, metrics)
         if losses[-1] <= best.loss:
             best.arrays = {key: array.copy() for key, array in candidate.arrays().items()}
             best.steps, best.loss = step, losses[-1]
 
     last = settings.rounds
     with progress.task("Warm start, in steps") as task, repeatable(device):
-        seed_generators(0, device)
-        for step, batch in enumerate(_batches(rows, settings.batch_size), 1):
+        seed_generators(seed, device)
+        for step, batch in enumerate(_batches(rows, settings.batch_size, seed), 1):
             trainer.begin(weights.arrays(), list(weights.spans), sgd, Preconditioner())
-            norm = trainer.train(Examples(torch.from_numpy(batch)), seed=step)
+            norm = trainer.train(Examples(torch.from_numpy(batch)), seed=step + (seed << 32))
             if not math.isfinite(norm):
                 raise TrainingError("The warm start diverged. Lower public.server_lr.")
             trainer.add(clip_factor(norm, settings.clip_norm))
@@ -85,8 +95,8 @@ def train_pooled(
     return best
 
 
-def _batches(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    generator = np.random.default_rng(0)
+def _batches(rows: np.ndarray, size: int, seed: int) -> Iterator[np.ndarray]:
+    generator = np.random.default_rng(seed)
     while True:
         for numbers in np.array_split(
             generator.permutation(len(rows)), math.ceil(len(rows) / size)

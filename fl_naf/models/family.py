@@ -43,8 +43,8 @@ class Family(Protocol):
     end: int
     unscored: tuple[int, ...]
 
-    def build(self) -> nn.Module:
-        """A model with the same initial weights every time: ``[B, L]`` ids to logits."""
+    def build(self, seed: int = 0) -> nn.Module:
+        """A model whose initial weights follow from `seed`: ``[B, L]`` ids to logits."""
 
     def sequences(self, corpus: Corpus, unit: str, limit: int | None = None) -> np.ndarray:
         """The unit's first `limit` training rows: a start token, text, then padding."""
@@ -116,8 +116,8 @@ class _LSTMFamily(TextFamily):
         self.text, self._initial_weights = WordText(vocabulary), initial_weights
         super().__init__(name)
 
-    def build(self) -> nn.Module:
-        return WordLSTM(self._preset, initial_weights=self._initial_weights)
+    def build(self, seed: int = 0) -> nn.Module:
+        return WordLSTM(self._preset, seed, initial_weights=self._initial_weights)
 
     def decoder(self, module: Any) -> NextTokenModel:
         return CachedLSTM(module, tuple(self._vocabulary.words))

@@ -96,13 +96,20 @@ class HuggingFaceFamily(TextFamily):
         """The model's own tokeniser."""
         return self.text.tokenizer
 
-    def build(self) -> nn.Module:
+    def build(self, seed: int = 0) -> nn.Module:
         """The pretrained model, in float32. Its attribute `model` is the Hugging Face object.
 
         With LoRA, its state dict holds the adapters alone, and it shares the rest with every other
-        model that this family builds.
+        model that this family builds. `seed` draws the adapters, and nothing else.
         """
-        return CausalLM(self._pretrained()) if self._parts.lora is None else AdaptedLM(self._base)
+        if self._parts.lora is None:
+            return CausalLM(self._pretrained())
+        model = AdaptedLM(self._base)
+        with fixed_draws(seed):
+            for name, parameter in model.named_parameters():
+                if seed and "lora_A" in name:
+                    nn.init.kaiming_uniform_(parameter, a=5**0.5)  # As PEFT draws them.
+        return model
 
     def decoder(self, module: Any) -> CachedTransformer:
         """A model from `build`, ready for decoding."""

@@ -66,9 +66,9 @@ class OwnFamily(TextFamily):
         super().__init__(name)
         check_model(name, partial(_make, name, function, self.vocabulary_size), text)
 
-    def build(self) -> nn.Module:
+    def build(self, seed: int = 0) -> nn.Module:
         """The function's model, in float32. Its attribute `model` is that module."""
-        model = _make(self.name, self._function, self.vocabulary_size)
+        model = _make(self.name, self._function, self.vocabulary_size, seed)
         return _OwnLM(model, self.pad, self.vocabulary_size)
 
     def decoder(self, module: nn.Module) -> UncachedModel:
@@ -151,11 +151,11 @@ def _takes_size(name: str, function: Any) -> bool:
     return False
 
 
-def _make(name: str, function: Any, size: int) -> nn.Module:
+def _make(name: str, function: Any, size: int, seed: int = 0) -> nn.Module:
     function = resolve(function)
     arguments = [size] * _takes_size(name, function)
     try:
-        with fixed_draws():
+        with fixed_draws(seed):
             model = function(*arguments)
     except Exception as error:
         raise InputError(

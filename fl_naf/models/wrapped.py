@@ -44,14 +44,14 @@ def _keep_own(module: Wrapped, state: dict[str, Any], prefix: str, *_: Any) -> N
 
 
 @contextmanager
-def fixed_draws() -> Iterator[None]:
+def fixed_draws(seed: int = 0) -> Iterator[None]:
     """Within the block, the global generators give the same numbers every time."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
             yield
     finally:
         random.setstate(python)

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 
 from fl_naf.report.findings import Choice, Findings
 from fl_naf.report.rows import NOT_BETTER
-from fl_naf.report.wording import count, fixed, label, nats, percent, scientific, share
+from fl_naf.report.wording import count, fixed, how_often, label, nats, percent, scientific, share
 
 _LENGTHS = (10, 100, 1000, math.inf)
 
 
 @dataclass(frozen=True)
 class Answer:
-    """One sentence, the method that it names (if any fits), and the reasons."""
+    """One sentence, the method that it names (if any fits), the reasons, and how sure it is."""
 
     headline: str
     best: Choice | None
     paragraphs: list[str]
+    evidence: str = ""
 
 
 def answer(findings: Findings) -> Answer:
@@ -30,24 +31,35 @@ def answer(findings: Findings) -> Answer:
     if not fitting:
         headline = f"{question}, no method in this run will do."
         if not ranked:
-            return Answer(headline, None, ["The run has no protected method with a finite loss."])
+            return Answer(headline, None, [], "The run has no protected method with a finite loss.")
         least = min(ranked, key=lambda choice: choice.k)
         k = nats(least.k)
         reason = f"The least k at this length is {k}, by {phrase(least)}."
-        return Answer(headline, None, [f"{reason} Allow that much, or train with a smaller ε."])
+        return Answer(headline, None, [], f"{reason} Allow that much, or train with a smaller ε.")
     best = fitting[0]
     paragraphs = (
         _cost(findings, best),
         _standing(findings, fitting),
-        _rivals(findings, ranked, fitting),
+        _dearer(findings, ranked, best),
     )
     joined = [text for sentences in paragraphs if (text := " ".join(sentences))]
     if best.row.method == "public" and len(fitting) > 1:
-        return Answer(
-            f"{question}, no method does clearly better than public text alone.", best, joined
-        )
-    caveat = "" if best.proved else ", though its k is measured, not proved"
-    return Answer(f"{question}, {phrase(best)} loses least{caveat}.", best, joined)
+        verdict = "no method does clearly better than public text alone"
+    elif close := rival(findings, fitting):
+        verdict = f"{phrase(best)} and {phrase(close)} cannot be told apart"
+        verdict += f"; the k of {phrase(best)} is measured, not proved" * (not best.proved)
+    else:
+        once = findings.repeats == 1 and len(fitting) > 1
+        verdict = f"{phrase(best)} {'lost least in a single training' if once else 'loses least'}"
+        verdict += ", though its k is measured, not proved" * (not best.proved)
+    return Answer(f"{question}, {verdict}.", best, joined, _evidence(findings, fitting))
+
+
+def rival(findings: Findings, fitting: list[Choice]) -> Choice | None:
+    """The next method that the first of `fitting` does not clearly beat, if there is one."""
+    if not fitting or fitting[0].row.method == "public":
+        return None
+    return next((c for c in fitting[1:] if not findings.is_clearly_behind(c, fitting[0])), None)
 
 
 def span_answer(findings: Findings) -> str | None:
@@ -65,7 +77,7 @@ def span_answer(findings: Findings) -> str | None:
 
 def overview(findings: Findings) -> tuple[list[float], dict[float, list[Choice | None]]]:
     """The same question at other lengths and limits: the limits, and the winners by length."""
-    limits = sorted({findings.k_max, *map(float, findings.run.config.epsilon)})
+    limits = sorted({findings.k_max, *map(float, findings.run.config.trained_epsilons)})
     winners: dict[float, list[Choice | None]] = {}
     for length in sorted({findings.tokens, *_LENGTHS}):
         winners[length] = [next(iter(findings.fitting(limit, length)), None) for limit in limits]
@@ -154,21 +166,27 @@ def _standing(findings: Findings, fitting: list[Choice]) -> Iterator[str]:
         yield best.row.caveat
 
 
-def _rivals(findings: Findings, ranked: list[Choice], fitting: list[Choice]) -> Iterator[str]:
-    best = fitting[0]
+def _evidence(findings: Findings, fitting: list[Choice]) -> str:
+    sentences, once = [], findings.repeats == 1
     if len(fitting) > 1:
-        second = fitting[1]
-        gap = findings.loss_gap(second.row.name, best.row.name)
+        best, second = fitting[0], rival(findings, fitting) or fitting[1]
         verdict, side = "", "higher" if second.loss >= best.loss else "lower"
-        if gap:
-            verdict = ", more" if gap[0] > 0 else ", no more"
-            verdict += " than the choice of test units explains"
-        yield (
+        if gap := findings.loss_gap(second.row.name, best.row.name):
+            luck = "the choice of test units explains"
+            if not once:
+                luck = "the luck of training and the choice of test units explain"
+            verdict = f", {'more' if gap[0] > 0 else 'no more'} than {luck}"
+        sentences.append(
             f"Next comes {phrase(second)}, whose loss is {side} by "
             f"{fixed(abs(second.loss - best.loss))}{verdict}."
         )
+    return " ".join([*sentences, how_often(findings.repeats)])
+
+
+def _dearer(findings: Findings, ranked: list[Choice], best: Choice) -> Iterator[str]:
     better = [c for c in ranked if c.loss < best.loss and not c.proved and math.isfinite(c.k)]
     better = [c for c in better if c.row.against_public not in NOT_BETTER]
+    better = [c for c in better if findings.is_clearly_behind(best, c)]
     if better:
         cheapest = min(better, key=lambda choice: choice.k)
         per_token = cheapest.k / findings.tokens

@@ -1,21 +1,20 @@
-"""The report's figures. Each is one panel wide, so that it can be read on a phone."""
+"""The figures of one run's report."""
 
 from __future__ import annotations
 
-import io
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from matplotlib import style
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
+from fl_naf.report.drawing import GREY, INK, MEASURES, Picture, error_bar, logarithmic, picture
 from fl_naf.report.findings import Findings
+from fl_naf.report.repeats import half_width
 from fl_naf.report.wording import count, label
+from fl_naf.runs import Run
 from fl_naf.runs.caveats import public_caveat, unprotected_units
 
 NAMES = (
@@ -28,8 +27,6 @@ NAMES = (
     "training-loss",
     "training-accuracy",
 )
-_INK, _GREY, _FAINT = "#22272e", "#69717c", "#e6e8eb"
-# Okabe and Ito's colours, with markers, so that neither colour blindness nor a printer hurts.
 _METHODS = {
     "dp-fedavg": ("DP-FedAvg (proved)", "#0072b2", "o"),
     "cp-delta-max": ("CP-Δ max", "#d55e00", "s"),
@@ -37,59 +34,16 @@ _METHODS = {
     "cp-kappa": ("CP-κ hard", "#cc79a7", "v"),
     "cp-kappa-smooth": ("CP-κ smooth", "#009e73", "^"),
 }
-_MEASURES = {
-    "loss": "Loss (nats), lower is better",
-    "sampled_accuracy": "Sampled accuracy (%)",
-    "accuracy": "Top-1 accuracy (%)",
-}
-_STYLE = {
-    "font.size": 9,
-    "text.color": _INK,
-    "text.parse_math": False,
-    "axes.labelcolor": _INK,
-    "axes.edgecolor": _GREY,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": _FAINT,
-    "xtick.color": _GREY,
-    "ytick.color": _GREY,
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-    "legend.title_fontsize": 8,
-    "legend.columnspacing": 1.2,
-    "lines.linewidth": 1.4,
-    "svg.hashsalt": "fl-naf",
-}
-
-
-@dataclass(frozen=True)
-class Picture:
-    """One figure, drawn."""
-
-    png: bytes
-    svg: bytes
 
 
 def draw_all(findings: Findings) -> dict[str, Picture]:
     """Every figure that this run has something to show in, by file name."""
-    pictures = {}
-    with style.context(["default", _STYLE]):
-        for name, draw in _drawings(findings):
-            figure = Figure(figsize=(4.5, 3.9), layout="constrained")
-            draw(figure)
-            png, svg = io.BytesIO(), io.BytesIO()
-            figure.savefig(png, format="png", dpi=180, metadata={"Software": None})
-            figure.set_layout_engine("none")
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-            pictures[name] = Picture(png.getvalue(), svg.getvalue())
-    return pictures
+    return {name: picture(draw) for name, draw in _drawings(findings)}
 
 
 def _drawings(findings: Findings) -> Iterator[tuple[str, Callable[[Figure], None]]]:
     if any(0 < choice.k < math.inf for choice in findings.ranked()):
-        for measure in _MEASURES:
+        for measure in MEASURES:
             name = f"{measure.replace('_', '-')}-against-k"
             yield name, partial(_against_k, findings, measure)
     if findings.generated:
@@ -118,24 +72,34 @@ def _against_k(findings: Findings, measure: str, figure: Figure) -> None:
         axes.plot(k, values, marker=marker, color=colour, mfc=face, ms=5.5, lw=1, label=name)
         for choice in mine:
             if interval := findings.scores[choice.row.name][f"{measure}_interval"]:
-                low, high = np.multiply(interval, scale)
-                axes.vlines(choice.k, low, high, colour, lw=0.8, alpha=0.45)
+                error_bar(axes, choice.k, np.multiply(interval, scale), colour)
+            if method == "dp-fedavg":
+                place = (choice.k, getattr(choice.row, measure) * scale)
+                text = label(choice.row.name).removeprefix("DP, ")
+                offset = (6, 3 if measure == "loss" else -9)
+                axes.annotate(text, place, offset, textcoords="offset points", color=colour, size=8)
     levels = {name: findings.scores[name] for name in findings.run.names("unprotected")}
     levels |= {name: findings.scores[name] for name in findings.run.names("public")}
-    levels["bigram"] = findings.results["baselines"]["bigram"]
+    bigram = findings.results["baselines"]["bigram"]
+    # Far behind every model, it would only squeeze them together.
+    if any(float(bigram["loss"]) < (row.loss or 0) < math.inf for row in findings.rows):
+        levels["bigram"] = bigram
     dashes = {"public": "--", "bigram": ":"}
     for name, scores in levels.items():
         if math.isfinite(level := float(scores[measure]) * scale):
             text = "Public only (k = 0)" if name == "public" else label(name)
-            axes.axhline(level, color=_GREY, lw=1, ls=dashes.get(name, "-"), label=text, zorder=1)
+            axes.axhline(level, color=GREY, lw=1, ls=dashes.get(name, "-"), label=text, zorder=1)
+            if findings.repeats > 1 and (interval := scores[f"{measure}_interval"]):
+                axes.axhspan(*np.multiply(interval, scale), color=GREY, alpha=0.13, lw=0)
     if findings.k_max > 0:
-        axes.axvline(findings.k_max, color=_INK, lw=0.6, zorder=1)
+        axes.axvline(findings.k_max, color=INK, lw=0.6, zorder=1)
         text, above = f"limit: k = {findings.k_max:g}", axes.get_xaxis_transform()
         axes.text(findings.k_max, 1.02, text, transform=above, ha="center", fontsize=8)
-    _logarithmic(axes, "x")
+    logarithmic(axes, "x")
     axes.set_xlabel(f"k over {count(findings.tokens, 'token')} (max divergence, nats)")
-    axes.set_ylabel(_MEASURES[measure])
-    figure.legend(loc="outside lower center", ncols=3, title=_caveat(findings))
+    axes.set_ylabel(MEASURES[measure])
+    notes = filter(None, [bars_note(findings.repeats), caveat_note(findings.run)])
+    figure.legend(loc="outside lower center", ncols=3, title="\n".join(notes))
 
 
 def _against_length(findings: Findings, figure: Figure) -> None:
@@ -146,6 +110,8 @@ def _against_length(findings: Findings, figure: Figure) -> None:
         text, colour, _ = _METHODS[name]
         k = lengths * max(cost["k_max"], 1e-12)
         axes.plot(lengths, k, dash, color=colour, label=f"{text} (typical)")
+        if (interval := cost.get("k_max_interval")) and interval[0] > 0:
+            axes.fill_between(lengths, *np.outer(interval, lengths), color=colour, alpha=0.2, lw=0)
     text, colour, _ = _METHODS["dp-fedavg"]
     for row in findings.dp_rows:
         if row.k_max:
@@ -153,18 +119,25 @@ def _against_length(findings: Findings, figure: Figure) -> None:
             place = (lengths[1], 1.05 * row.k_max)
             axes.text(*place, label(row.name), color=colour, fontsize=8, ha="right", va="bottom")
             text = "_"
-    _logarithmic(axes, "x")
-    _logarithmic(axes, "y")
+    logarithmic(axes, "x")
+    logarithmic(axes, "y")
     axes.set(xlim=lengths, xlabel="Generated tokens, in all", ylabel="k (max divergence, nats)")
-    axes.set_title("Where the lines cross is only indicative", fontsize=8, color=_GREY)
-    figure.legend(loc="outside lower center", ncols=2, title=_caveat(findings))
+    axes.set_title("Where the lines cross is only indicative", fontsize=8, color=GREY)
+    figure.legend(loc="outside lower center", ncols=2, title=caveat_note(findings.run))
 
 
-def _caveat(findings: Findings) -> str | None:
+def bars_note(repeats: int) -> str:
+    """What a figure's error bars are."""
+    if repeats > 1:
+        return f"Means and 95% intervals over {repeats} repeats"
+    return "One training; 95% intervals over the test units"
+
+
+def caveat_note(run: Run) -> str | None:
     """A figure may be shown without its page."""
-    if unprotected_units(findings.run):
+    if unprotected_units(run):
         return "No k covers the data's public units"
-    return public_caveat(findings.run) and "No k covers all of the data: see the report's limits"
+    return public_caveat(run) and "No k covers all of the data: see the report's limits"
 
 
 def _histograms(findings: Findings) -> dict[str, list[str]]:
@@ -206,7 +179,7 @@ def _k_histograms(findings: Findings, figure: Figure) -> None:
 def _loss_by_units(findings: Findings, figure: Figure) -> None:
     axes, names, samples = figure.subplots(), findings.fitted_names(), findings.samples()
     figure.set_figheight(max(3.9, 0.13 * len(names) * len(samples) + 1.5))
-    colours = [_INK, *(colour for _, colour, _ in _METHODS.values())]
+    colours = [INK, *(colour for _, colour, _ in _METHODS.values())]
     for index, (title, sample) in enumerate(samples.items()):
         scores = [sample["scores"][name] for name in names]
         places = np.arange(len(names)) + 0.6 * (index + 0.5) / len(samples) - 0.3
@@ -216,44 +189,38 @@ def _loss_by_units(findings: Findings, figure: Figure) -> None:
             if score["loss_interval"]:
                 low, high = score["loss_interval"]
                 axes.hlines(place, low, high, colour, lw=0.8, alpha=0.5)
-    axes.set_yticks(range(len(names)), [label(name) for name in names], color=_INK)
+    axes.set_yticks(range(len(names)), [label(name) for name in names], color=INK)
     axes.grid(False, axis="y")
     axes.invert_yaxis()
     axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.set_xlabel(_MEASURES["loss"])
+    axes.set_xlabel(MEASURES["loss"])
     figure.legend(loc="outside lower center", ncols=3)
 
 
 def _curves(findings: Findings, measure: str, figure: Figure) -> None:
     axes, scale = figure.subplots(), 1 if measure == "loss" else 100
-    colours = {"public": _GREY, "unprotected": _INK, "safe": "#d55e00", "dp-fedavg": "#0072b2"}
+    colours = {"public": GREY, "unprotected": INK, "safe": "#d55e00", "dp-fedavg": "#0072b2"}
     colours["control"] = "#e69f00"
     for model in findings.run.models:
-        if curve := findings.curves.get(model.name):
-            rounds = sorted(curve)
-            length = model.rounds if model.cohort else rounds[-1]  # Pooled training may stop early.
+        if curves := findings.curves.get(model.name):
+            lines = []
+            for curve in curves:
+                rounds = sorted(curve)
+                length = model.rounds if model.cohort else rounds[-1]  # Pooling may stop early.
+                values = [float(curve[done][measure]) * scale for done in rounds]
+                lines.append((100 * np.array(rounds) / max(length, 1), values))
+            shares, colour = lines[0][0], colours[model.method]
+            each = np.array([np.interp(shares, *line) for line in lines])
             dash = ("-", "--", ":", "-.")[findings.run.names(model.method).index(model.name) % 4]
-            axes.plot(
-                [100 * server_round / max(length, 1) for server_round in rounds],
-                [float(curve[server_round][measure]) * scale for server_round in rounds],
-                dash,
-                marker="." if len(rounds) < 3 else "",
-                color=colours[model.method],
-                label=label(model.name),
-            )
+            marker, mean = "." if len(shares) < 3 else "", each.mean(axis=0)
+            axes.plot(shares, mean, dash, marker=marker, color=colour, label=label(model.name))
+            if len(curves) > 1:
+                half = np.array([half_width(column) for column in each.T])
+                axes.fill_between(shares, mean - half, mean + half, color=colour, alpha=0.1, lw=0)
     # The first rounds from random weights would flatten everything after them.
     settled = np.concatenate([line.get_xydata() for line in axes.lines])
     settled = settled[(settled[:, 0] >= 20) & np.isfinite(settled[:, 1]), 1]
     if len(settled) and (span := np.ptp(settled)):
         axes.set_ylim(settled.min() - 0.1 * span, settled.max() + 0.1 * span)
-    axes.set(xlabel="Share of the model's own training (%)", ylabel=_MEASURES[measure])
+    axes.set(xlabel="Share of the model's own training (%)", ylabel=MEASURES[measure])
     figure.legend(loc="outside lower center", ncols=3)
-
-
-def _logarithmic(axes: Axes, which: str) -> None:
-    axes.set(**{f"{which}scale": "log"})
-    axis = getattr(axes, f"{which}axis")
-    low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axis.set_minor_formatter(NullFormatter())

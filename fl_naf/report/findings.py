@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fl_naf.accounting import Guarantee, naf_from_event
+from fl_naf.accounting import Guarantee
 from fl_naf.errors import InputError
 from fl_naf.files import read_json
-from fl_naf.report.rows import NOT_BETTER, Row, with_break_even, with_plan
+from fl_naf.report.repeats import is_clearly_behind, loss_gap, pooled_results
+from fl_naf.report.rows import FINE_TUNED, NOT_BETTER, Row, with_break_even, with_plan
+from fl_naf.report.spending import together, with_total
 from fl_naf.runs import Run
-from fl_naf.runs.caveats import public_caveat
+from fl_naf.runs.caveats import dp_plans, public_caveat
 
 RESULTS_FORMAT = 1
 ORDER = (
@@ -30,14 +32,17 @@ ORDER = (
 _ROUNDING = 1e-5  # Losses are computed in float32.
 _UNRANKED = ("unprotected", "safe", "cp-delta-control", "span")  # None is a way to reach a k.
 _CONTROL = "A control, which protects nothing in shard 1: its k is training noise."
-_FINE_TUNED = "; it saw the pretraining data, so k covers the fine-tuning data only"
 _PARTS = {"decoders", "test", "shards", "train_k", "baselines", "generated"}
 _UTILITY = ("accuracy", "sampled_accuracy", "loss", "known_loss")
 _MEASURED_K = ("k_max", "k_max_p99", "k_max_worst", "k_kl")
 
 
 def read_results(run: Run) -> dict[str, Any]:
-    """The run's `results.json`, if it covers the run's models."""
+    """The run's `results.json`, or the mean of its repeats', if they cover the run's models."""
+    return pooled_results([_read_repeat(repeat) for repeat in run.repeats()])
+
+
+def _read_repeat(run: Run) -> dict[str, Any]:
     path = run.paths.results
     remedy = f"`fl-naf report {run.path}` evaluates the run"
     if not path.is_file():
@@ -73,6 +78,7 @@ def measured_fields(
     if "k_max" not in scores:
         return {}
     fields = {key: float(scores[key]) for key in _MEASURED_K}
+    fields["k_max_low"], fields["k_max_high"] = scores.get("k_max_interval") or (None, None)
     fields |= {"safe_model": f"the furthest of {', '.join(safe)}"}
     return fields | {"delta": 0.0, "scope": "token", "status": "measured"}
 
@@ -107,7 +113,7 @@ class Findings:
         return self.results["test"]["scores"]
 
     @property
-    def generated(self) -> dict[str, dict[str, float]]:
+    def generated(self) -> dict[str, dict[str, Any]]:
         """CP-Δ's mean cost of a token along its own text."""
         return {name: cost for name, cost in self.results["generated"].items() if cost}
 
@@ -117,10 +123,16 @@ class Findings:
         rows = [self._row(name, **decoder) for name, decoder in self.results["decoders"].items()]
         if self.run.config.is_pretrained:
             rows = [
-                replace(row, safe_model=row.safe_model and row.safe_model + _FINE_TUNED)
+                replace(row, safe_model=row.safe_model and row.safe_model + FINE_TUNED)
                 for row in rows
             ]
-        return with_break_even(sorted(rows, key=lambda row: ORDER.index(row.method)))
+        rows = with_break_even(sorted(rows, key=lambda row: ORDER.index(row.method)))
+        return with_total(rows, dp_plans(self.run))
+
+    @property
+    def repeats(self) -> int:
+        """How many trainings the figures are the mean of."""
+        return self.run.config.repeats
 
     @property
     def dp_rows(self) -> list[Row]:
@@ -133,9 +145,10 @@ class Findings:
         return [row for row in self.rows if row.method == "span"]
 
     @cached_property
-    def curves(self) -> dict[str, dict[int, dict[str, float]]]:
-        """The training curve of each model that has one."""
-        return {m.name: curve for m in self.run.models if (curve := self.run.curve(m.name))}
+    def curves(self) -> dict[str, list[dict[int, dict[str, float]]]]:
+        """The training curves, one for each repeat, of each model that has them."""
+        found = {m.name: [r.curve(m.name) for r in self.run.repeats()] for m in self.run.models}
+        return {name: curves for name, curves in found.items() if all(curves)}
 
     def ranked(self, tokens: float | None = None) -> list[Choice]:
         """Every method, best first: by loss, then by sampled accuracy.
@@ -165,12 +178,11 @@ class Findings:
         self, first: str, second: str, measure: str = "loss"
     ) -> tuple[float, float] | None:
         """The interval of `first`'s loss minus `second`'s, if there is one."""
-        gaps = self.results["test"].get(f"{measure}_gaps", {})
-        if gap := gaps.get(first, {}).get(second):
-            return gap[0], gap[1]
-        if gap := gaps.get(second, {}).get(first):
-            return -gap[1], -gap[0]
-        return None
+        return loss_gap(self.results["test"], first, second, measure)
+
+    def is_clearly_behind(self, choice: Choice, best: Choice) -> bool:
+        """Whether `choice` has the higher loss, by more than the interval of the difference."""
+        return is_clearly_behind(self.results["test"], choice.row.name, best.row.name)
 
     def samples(self) -> dict[str, dict[str, Any]]:
         """The test units and the sample of each shard, by title."""
@@ -188,19 +200,14 @@ class Findings:
 
     def combined(self) -> Guarantee | None:
         """The guarantee for publishing all the DP models, if there are several."""
-        from dp_accounting import ComposedDpEvent
-
-        plans = [model.plan for model in self.run.models if model.plan]
-        if len(plans) < 2:
-            return None
-        together = ComposedDpEvent([plan.dp_event() for plan in plans])
-        return naf_from_event(together, min(plan.delta for plan in plans))
+        return together(plans) if len(plans := dp_plans(self.run)) > 1 else None
 
     def _row(
         self, name: str, method: str, kappa: float | None = None, span: list[float] | None = None
     ) -> Row:
         scores = self.scores[name]
         fields = utility_fields(scores)
+        fields["repeats"] = self.repeats
         fields |= self._beside_public(name) if "public" in self.scores else {}
         caveat = public_caveat(self.run)
         if plan := next((model.plan for model in self.run.models if model.name == name), None):

@@ -18,18 +18,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pylatexenc.latexencode import unicode_to_latex
 from rich.cells import cell_len
 
 from fl_naf.errors import InputError
 from fl_naf.files import read_json, write_atomically
 from fl_naf.paths import RunPaths
+from fl_naf.report import wording
+from fl_naf.report.latex import latex_document
 from fl_naf.report.layout import Table, arrange
+from fl_naf.report.main_table import main_table
+from fl_naf.report.notebook import Rows
 from fl_naf.report.rows import Row
+from fl_naf.report.wording import printable
 
 FORMAT = 1
-SUFFIXES = {"text": "txt", "markdown": "md", "csv": "csv", "latex": "tex", "json": "json"}
-_WIDTH = 100
+FORMATS = ("text", "markdown", "csv", "latex", "json")
+WIDTH = 100
 _FIELDS = [field.name for field in fields(Row)]
 _DIVERGENCES = [name for name in _FIELDS if name.startswith(("k_", "train_k_"))]
 _TEXTS = (
@@ -43,6 +47,9 @@ _TEXTS = (
     "caveat",
     "against_public",
     "noise",
+    "run",
+    "setting",
+    "against_best",
 )
 _OLD_CAVEAT = (
     "Public units get no protection: some of the data's own units stood in for public text, which "
@@ -52,14 +59,31 @@ _OLD_CAVEAT = (
 
 def check_format(format: str) -> None:
     """Refuse a format that `render` does not know."""
-    if format not in SUFFIXES:
-        raise InputError(f"format must be one of {', '.join(SUFFIXES)}, not {format!r}.")
+    if format not in FORMATS:
+        raise InputError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
 
 
-def render(rows: Iterable[Row], format: str = "text", *, bits: bool = False) -> str:
-    """`rows` in one of the five formats, ending in a newline.
+def render(
+    rows: Iterable[Row], format: str = "text", *, bits: bool = False, brief: bool = False
+) -> str:
+    """`rows` as `text`, `markdown`, `csv`, `latex` or `json`, ending in a newline.
 
-    With `bits`, every k is in bits. ε, κ and the loss keep their usual natural logarithm.
+    Parameters
+    ----------
+    bits
+        Give every k in bits. ε, κ and the loss keep their usual natural logarithm.
+    brief
+        Give the main table alone: ε and k beside the scores. CSV and JSON are always whole.
+
+    Examples
+    --------
+    >>> print(render([Row("mine", "unprotected", loss=4.1, accuracy=0.2)], brief=True))
+    Guarantee and utility (k in nats, rounded up)
+    <BLANKLINE>
+    model   loss  top-1 acc., %
+    -----  -----  -------------
+    mine   4.100          20.00
+    <BLANKLINE>
     """
     check_format(format)
     rows = [in_bits(row) if bits else row for row in rows]
@@ -69,17 +93,26 @@ def render(rows: Iterable[Row], format: str = "text", *, bits: bool = False) -> 
         return json.dumps(document, indent=1, allow_nan=False) + "\n"
     if format == "csv":
         return _csv(rows, k_in)
-    write = {"text": as_text, "markdown": _markdown, "latex": _latex}[format]
-    return "\n".join("\n".join(write(table)) + "\n" for table in arrange(rows, k_in))
+    names = wording.label if format == "latex" else str
+    tables = [main_table(rows, k_in, names)] if brief else arrange(rows, k_in)
+    if format == "latex":
+        return latex_document(tables)
+    write = {"text": as_text, "markdown": _markdown}[format]
+    return "\n".join("\n".join(write(table)) + "\n" for table in tables)
 
 
 def write_tables(rows: Sequence[Row], folder: str | PathLike[str]) -> None:
-    """Write `table.json`, `table.csv`, `table.md` and `table.tex` in `folder`."""
-    for format in ("json", "csv", "markdown", "latex"):
-        write_atomically(RunPaths(Path(folder)).table(SUFFIXES[format]), render(rows, format))
+    """Write `table.{json,csv,md,tex}` in `folder`. LaTeX has all but the main table apart."""
+    paths = RunPaths(Path(folder))
+    for format in ("json", "csv"):
+        write_atomically(paths.table(format), render(rows, format))
+    main = render(rows, "markdown", brief=True)
+    write_atomically(paths.table("md"), f"{main}\n{render(rows, 'markdown')}")
+    write_atomically(paths.table("tex"), render(rows, "latex", brief=True))
+    write_atomically(paths.latex_details, render(rows, "latex"))
 
 
-def read_rows(path: str | PathLike[str]) -> list[Row]:
+def read_rows(path: str | PathLike[str]) -> Rows:
     """The rows of a `table.json`, in nats. Fields that this version does not know are dropped."""
     document = read_json(Path(path), FORMAT)
     try:
@@ -91,7 +124,9 @@ def read_rows(path: str | PathLike[str]) -> list[Row]:
         raise InputError(
             f"{path} is not a table of rows ({error}). Make it again with `fl-naf report`."
         ) from error
-    return [_scaled(row, math.log(2)) for row in rows] if document.get("k_in") == "bits" else rows
+    return Rows(
+        _scaled(row, math.log(2)) if document.get("k_in") == "bits" else row for row in rows
+    )
 
 
 def _completed(row: dict[str, Any]) -> dict[str, Any]:
@@ -124,6 +159,8 @@ def _stored(row: Row) -> dict[str, Any]:
 
 
 def _loaded(name: str, value: object) -> Any:
+    if name == "value" and isinstance(value, str):
+        return value
     if value == "inf" and name not in _TEXTS:
         return math.inf
     if name == "p0" and isinstance(value, str):
@@ -132,11 +169,6 @@ def _loaded(name: str, value: object) -> Any:
     if not absent and not isinstance(value, str if name in _TEXTS else Real):
         raise TypeError(f"{name} is {value!r}")
     return value
-
-
-def printable(text: str) -> str:
-    """`text` on one line, without the characters that steer a terminal or reorder a page."""
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _csv(rows: Sequence[Row], k_in: str) -> str:
@@ -154,22 +186,23 @@ def _csv(rows: Sequence[Row], k_in: str) -> str:
     return out.getvalue()
 
 
-def _aligned(lines: list[list[str]]) -> list[list[str]]:
+def _aligned(lines: list[list[str]], left: int) -> list[list[str]]:
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def pad(index: int, cell: str) -> str:
         gap = " " * (widths[index] - cell_len(cell))
-        return gap + cell if index else cell + gap
+        return cell + gap if index < left else gap + cell
 
     return [[pad(index, cell) for index, cell in enumerate(line)] for line in lines]
 
 
 def as_text(table: Table) -> list[str]:
     """The lines of `table` for a terminal. One with no header is its notes alone."""
-    header, *body = _aligned([list(map(printable, line)) for line in (table.header, *table.body)])
+    lines = [list(map(printable, line)) for line in (table.header, *table.body)]
+    header, *body = _aligned(lines, table.text_columns)
     rule = ["-" * cell_len(cell) for cell in header]
-    grid = "\n".join("  ".join(line) for line in (header, rule, *body) if line)
-    notes = [textwrap.fill(printable(n), _WIDTH, subsequent_indent="    ") for n in table.notes]
+    grid = "\n".join("  ".join(line).rstrip() for line in (header, rule, *body) if line)
+    notes = [textwrap.fill(printable(n), WIDTH, subsequent_indent="    ") for n in table.notes]
     return "\n\n".join(filter(None, (table.title, grid, "\n".join(notes)))).split("\n")
 
 
@@ -177,43 +210,11 @@ def _markdown(table: Table) -> list[str]:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*_|<>&!~$]|\[(?!\d+\](?![(:])))", r"\\\1", printable(text))
 
-    header, *body = _aligned([list(map(escape, line)) for line in (table.header, *table.body)])
-    rule = ["-" * cell_len(header[0]), *(":".rjust(max(2, cell_len(c)), "-") for c in header[1:])]
+    left, cells = table.text_columns, (table.header, *table.body)
+    header, *body = _aligned([list(map(escape, line)) for line in cells], left)
+    rule = [
+        ("-" if i < left else ":").rjust(max(2, cell_len(c)), "-") for i, c in enumerate(header)
+    ]
     lines = [f"| {' | '.join(line)} |" for line in (header, rule, *body)]
     notes = [f"- {escape(note)}" for note in table.notes]
-    return [f"**{table.title}**", "", *lines, *([""] if notes else []), *notes]
-
-
-def _latex(table: Table) -> list[str]:
-    def escape(text: str) -> str:
-        escaped = unicode_to_latex(
-            printable(text), unknown_char_policy="replace", unknown_char_warning=False
-        )
-        return re.sub(r"\b([e2])\{\\textasciicircum\}([kK])\b", r"$\1^\2$", escaped)
-
-    def cell(text: str) -> str:
-        if power := re.fullmatch(r"([\d.]+)e(-?\d+)", text):
-            return rf"${power[1]}\times10^{{{int(power[2])}}}$".replace(r"$1\times", "$")
-        return {"inf": r"$\infty$", "-": "--"}.get(text) or escape(text)
-
-    def line(cells: list[str]) -> str:
-        # Without its braces, a name that begins with [ would be an argument of the line break.
-        return "    " + " & ".join([f"{{{escape(cells[0])}}}", *map(cell, cells[1:])]) + r" \\"
-
-    wide = len("  ".join(_aligned([table.header, *table.body])[0])) > 85
-    size, gap = ("scriptsize", 2.5) if wide else ("footnotesize", 4)
-    return [
-        r"% Needs \usepackage{booktabs}, and fontenc for any letters that its default lacks.",
-        r"\begin{table}[htbp]",
-        rf"  \centering\{size}\setlength{{\tabcolsep}}{{{gap}pt}}",
-        rf"  \caption{{{escape(table.title)}}}\smallskip",
-        rf"  \begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
-        r"    \toprule",
-        line(table.header),
-        r"    \midrule",
-        *map(line, table.body),
-        r"    \bottomrule",
-        r"  \end{tabular}\par\smallskip\raggedright",
-        *(rf"  {escape(note)}\par" for note in table.notes),
-        r"\end{table}",
-    ]
+    return [f"**{escape(table.title)}**", "", *lines, *([""] if notes else []), *notes]

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fl_naf.report.rows import NOT_BETTER, Row, noise_share
+from fl_naf.report.spending import total_notes
 from fl_naf.report.wording import round_down, round_up, share
 
 _SCOPES = {
@@ -25,12 +26,14 @@ _STATUSES = {
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of plain text. The first column names the row; the others are set flush right."""
+    """Cells of plain text. The first column names the row."""
 
     title: str
     header: list[str]
     body: list[list[str]]
     notes: list[str]
+    label: str = ""  # For LaTeX's \ref.
+    text_columns: int = 1  # So many are set flush left.
 
 
 def _three(value: float) -> str:
@@ -57,31 +60,31 @@ def arrange(rows: Sequence[Row], k_in: str) -> list[Table]:
     """The tables that `rows` call for, without empty columns. Their k are already in `k_in`."""
     dp = [row for row in rows if row.noise_multiplier is not None or row.epsilon is not None]
     planned = len(dp) == len(rows) and all(row.loss is None for row in rows)
-    tables = [
-        None if planned else _comparison(rows, k_in),
-        _intervals(rows),
-        _against_public(rows),
-        _privacy(dp, k_in, planned),
-        _events(dp, k_in),
-        _spread(rows, k_in),
-        _generated(rows, k_in),
-    ]
-    return [table for table in tables if table is not None]
+    tables = {
+        "all": None if planned else _comparison(rows, k_in),
+        "intervals": _intervals(rows),
+        "gap": _against_public(rows),
+        "privacy": _privacy(dp, k_in, planned),
+        "events": _events(dp, k_in),
+        "spread": _spread(rows, k_in),
+        "generated": _generated(rows, k_in),
+    }
+    return [replace(table, label=label) for label, table in tables.items() if table is not None]
 
 
 def _comparison(rows: Sequence[Row], k_in: str) -> Table | None:
-    meanings = _distinct(_meaning(row) for row in rows)
-    marks = {meaning: f"[{number}]" for number, meaning in enumerate(meanings, 1)}
+    meanings = distinct(meaning(row) for row in rows)
+    marks = {text: f"[{number}]" for number, text in enumerate(meanings, 1)}
     columns: list[_Column] = [
         ("k (max)", "k_max", _three),
         ("k (KL)", "k_kl", _three),
-        ("scope", lambda row: _meaning(row) and f"{row.scope} {marks[_meaning(row)]}", str),
+        ("scope", lambda row: meaning(row) and f"{row.scope} {marks[meaning(row)]}", str),
         ("loss", "loss", "{:.3f}".format),
         ("sampled acc.", "sampled_accuracy", _percent),
         ("top-1 acc.", "accuracy", _percent),
         ("abstains", "abstain_rate", _percent),
     ]
-    notes = [f"{mark} {meaning}" for meaning, mark in marks.items()]
+    notes = [f"{mark} {text}" for text, mark in marks.items()]
     notes.append(
         "k describes sampling, so rank by loss or by sampled accuracy (the mean probability of the "
         "true token). Top-1 accuracy describes greedy decoding."
@@ -112,11 +115,25 @@ def _intervals(rows: Sequence[Row]) -> Table | None:
         ("sampled acc.", _ends("sampled_accuracy"), accuracies),
         ("top-1 acc.", _ends("accuracy"), accuracies),
     ]
-    notes = [
-        "From resampling the test units. All rows are scored on the same units, so a difference "
-        "between two is known far better than these suggest."
-    ]
-    return _table("95% intervals", rows, columns, notes)
+    return _table("95% intervals", rows, columns, interval_notes(rows))
+
+
+def interval_notes(rows: Sequence[Row]) -> list[str]:
+    """What the rows' intervals cover."""
+    notes = []
+    counts = {row.run: row.repeats or 1 for row in rows if row.loss is not None}
+    for repeats in sorted(set(counts.values())):
+        runs = [run for run, own in counts.items() if run and own == repeats]
+        who = f"{', '.join(runs)}: " * (len(runs) < len(counts) and bool(runs))
+        notes.append(
+            f"{who}Means over {repeats} repeats, with 95% intervals (Student's t) for the luck of "
+            "training. All are scored on the same test units, whose choice these leave out."
+            if repeats > 1
+            else f"{who}One training, with 95% intervals from resampling the test units. They "
+            "leave out the luck of training. Rows share their test units, so differences are "
+            "known better than these suggest."
+        )
+    return notes
 
 
 def _against_public(rows: Sequence[Row]) -> Table | None:
@@ -142,8 +159,7 @@ def against_public_notes(rows: Sequence[Row], name: Callable[[str], str] = str) 
         return ["There is no public model, so no share of the gap from it can be given."]
     if any(row.gap_share is not None for row in rows):
         notes = [
-            "Gap won: the share of the way from the public model's loss to the unprotected "
-            "model's. Intervals come from resampling the same test units for all three."
+            "Gap won: the share of the way from the public model's loss to the unprotected model's."
         ]
     elif "unprotected" in methods:
         notes = [
@@ -171,14 +187,15 @@ def _privacy(rows: Sequence[Row], k_in: str, planned: bool) -> Table | None:
         ("break-even (indicative)", "break_even_tokens", _whole),
         ("in KL", "break_even_tokens_kl", _whole),
     ]
-    notes = _distinct(_setting(row) for row in rows)
+    notes = distinct(_setting(row) for row in rows)
     if len(notes) > 1:
         notes = [
             f"{', '.join(row.name for row in rows if _setting(row) == note)}: {note}"
             for note in notes
         ]
     if planned:
-        notes += _distinct(_meaning(row) for row in rows)
+        notes += distinct(meaning(row) for row in rows)
+    notes += total_notes(rows)
     notes.append(
         "k (max): no event is more than "
         f"{'2' if k_in == 'bits' else 'e'}^k times as likely as under the safe model, plus δ. "
@@ -245,8 +262,9 @@ def _spread(rows: Sequence[Row], k_in: str) -> Table | None:
         "Test and train: k (max) over the prompts of test units, and of training units, where "
         "memorisation shows. Other prompts can cost more."
     ]
-    if note := noise_note(rows):
-        notes.append(note)
+    for run in dict.fromkeys(row.run for row in rows):
+        if note := noise_note([row for row in rows if row.run == run]):
+            notes.append(f"{run}: {note}" if run else note)
     return _table(f"Measured k for one token (in {k_in}, rounded up)", rows, columns, notes)
 
 
@@ -308,7 +326,8 @@ def _setting(row: Row) -> str | None:
     return f"{row.mechanism or 'Trained by DP-FedAvg'}; z is the noise multiplier. {work}"
 
 
-def _meaning(row: Row) -> str | None:
+def meaning(row: Row) -> str | None:
+    """What the row's k means, if it has one."""
     if row.scope is None or row.status is None:
         return None
     against = f" Safe model: {row.safe_model}." if row.safe_model else ""
@@ -317,5 +336,6 @@ def _meaning(row: Row) -> str | None:
     return f"{status}, {scope}{', up to δ' if row.delta else ''}.{caveat}{against}"
 
 
-def _distinct(texts: Iterable[str | None]) -> list[Any]:
+def distinct(texts: Iterable[str | None]) -> list[Any]:
+    """The texts that there are, each once."""
     return list(dict.fromkeys(text for text in texts if text))

@@ -7,8 +7,8 @@ from fl_naf.errors import InputError
 from fl_naf.files import write_atomically
 from fl_naf.paths import RunPaths
 from fl_naf.report.formats import read_rows, write_tables
-from fl_naf.report.layout import arrange
 from fl_naf.report.rows import Row, with_plan
+from fl_naf.report.spending import with_total
 from fl_naf.training.store import Ledger, Store, read_ledgers
 
 CAVEAT = (
@@ -39,9 +39,11 @@ def ledger_rows(folder: Path, group: int = 1) -> list[tuple[Row, Ledger | None]]
         stored = {}
     found: list[tuple[Row, Ledger | None]]
     found = [(row, None) for row in stored.values() if row.method != "dp-fedavg"]
+    plans = [ledger.plan for ledger in ledgers.values()]
     for name, ledger in ledgers.items():
         row = stored.get(name, Row(name, "dp-fedavg"))
-        found.append((with_ledger(row, ledger, group), ledger))
+        (row,) = with_total([with_ledger(row, ledger, group)], plans)
+        found.append((row, ledger))
     if not found:
         raise InputError(
             f"{folder} holds no DP model, so it has no ε. To score its models, and CP-Δ over the "
@@ -52,8 +54,8 @@ def ledger_rows(folder: Path, group: int = 1) -> list[tuple[Row, Ledger | None]]
 
 def write_ledger_report(folder: Path, rows: list[Row]) -> None:
     """Write `table.{json,csv,md,tex}` and `report.html`."""
-    from fl_naf.report.page import templates
+    from fl_naf.report.page import render_plain_page
 
     write_tables(rows, folder)
-    page = templates().get_template("ledgers.html").render(tables=arrange(rows, "nats"))
+    page = render_plain_page("ε and k of a federation's models", rows)
     write_atomically(RunPaths(folder).report, page)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fl_naf.report import wording
-from fl_naf.report.answer import answer, overview, span_answer
-from fl_naf.report.figures import Picture
+from fl_naf.report.answer import answer, overview, rival, span_answer
+from fl_naf.report.drawing import Picture
 from fl_naf.report.findings import Findings
-from fl_naf.report.layout import against_public_notes, noise_note
+from fl_naf.report.layout import against_public_notes, arrange, noise_note
+from fl_naf.report.main_table import main_table
+from fl_naf.report.rows import Row
 from fl_naf.runs.caveats import public_caveat, unprotected_units
 
 _DATA_WORDS = {
@@ -46,7 +49,8 @@ def render_page(findings: Findings, pictures: Mapping[str, Picture]) -> str:
     """The page's HTML."""
     run = findings.run
     shared = run.data.get("shared_text", {})
-    group = shared.get("g", 1)
+    group, found = shared.get("g", 1), answer(findings)
+    best = [found.best.row.name] if found.best else []
     return (
         templates()
         .get_template("report.html")
@@ -54,12 +58,13 @@ def render_page(findings: Findings, pictures: Mapping[str, Picture]) -> str:
             findings=findings,
             run=run,
             results=findings.results,
-            answer=answer(findings),
+            answer=found,
+            main=main_table(findings.rows, label=wording.label, keep=best),
+            best=list(map(wording.label, best)),
+            rival=partial(_rival, findings),
             overview=overview(findings),
             span_answer=span_answer(findings),
-            images={
-                name: base64.b64encode(picture.svg).decode() for name, picture in pictures.items()
-            },
+            images=_images(pictures),
             settings=_sections("general", run.settings),
             data=_describe_data(run.data),
             shared=shared,
@@ -73,6 +78,40 @@ def render_page(findings: Findings, pictures: Mapping[str, Picture]) -> str:
             combined=findings.combined(),
         )
     )
+
+
+def render_plain_page(
+    title: str,
+    rows: Sequence[Row],
+    *,
+    about: str = "",
+    paragraphs: Sequence[str] = (),
+    pictures: Mapping[str, Picture] | None = None,
+    lists: Mapping[str, Mapping[str, Any]] | None = None,
+) -> str:
+    """The page of a sweep, of several runs or of a strategy's folder. `pictures` are by caption."""
+    return (
+        templates()
+        .get_template("plain.html")
+        .render(
+            title=title,
+            about=about,
+            paragraphs=paragraphs,
+            images=_images(pictures or {}),
+            main=main_table(rows, label=wording.label),
+            tables=arrange(rows, "nats"),
+            lists={name: dict(_flatten(entries)) for name, entries in (lists or {}).items()},
+        )
+    )
+
+
+def _images(pictures: Mapping[str, Picture]) -> dict[str, str]:
+    return {name: base64.b64encode(picture.svg).decode() for name, picture in pictures.items()}
+
+
+def _rival(findings: Findings, limit: float, length: float) -> str | None:
+    close = rival(findings, findings.fitting(limit, length))
+    return close.row.name if close else None
 
 
 def _sections(first: str, document: Mapping[str, Any]) -> dict[str, dict[str, str]]:

@@ -16,6 +16,7 @@ ZERO_OUT = (
     "the same training, with the same schedule of turns, in which the work's units send zero, "
     "averaged over training randomness"
 )
+FINE_TUNED = "; it saw the pretraining data, so k covers the fine-tuning data only"
 NOT_BETTER = ("no better", "worse")
 
 
@@ -69,7 +70,7 @@ class Row:
         How much of the public model's excess loss over the unprotected model's this row removes.
         None unless the unprotected model is clearly the better.
     loss_low, loss_high, and likewise for sampled_accuracy, known_loss and gap_share
-        95% intervals, from resampling the test units.
+        95% intervals: over the repeats if there are several, else from resampling the test units.
     against_public
         The loss beside the public model's, by the interval of their difference: `better`,
         `better, but not on known words`, `no better` or `worse`.
@@ -78,6 +79,23 @@ class Row:
     noise, relative_noise
         A DP row's `independent`, `banded` or `blt`. On request, its noise in the summed updates
         (`PrivacyPlan.summed_noise`) over that of independent noise for the same target.
+    repeats
+        How many trainings the measured figures are the mean of. A worst k is the worst of them all.
+    k_max_low, k_max_high
+        A measured `k_max`'s 95% interval over the repeats.
+    total_models, total_epsilon, total_delta
+        On a DP row, whose own guarantee is for one model alone: how many DP models stand behind
+        the table, if several, and the (ε, δ) for one unit of releasing them all.
+    run
+        In a table of several runs, which. `name` then begins with it and a slash.
+    setting, value
+        In a sweep, what is varied and this row's value, with which `name` then begins. A model
+        that all the values share has none.
+    against_best
+        In a sweep, the loss beside that of the same method's best value: `best`, `worse`, or
+        `unclear` where the interval of their difference holds 0.
+    simulated_epsilon
+        In a sweep on stand-ins, the ε whose noise the row had. Such a row has no guarantee.
     """
 
     name: str
@@ -138,6 +156,22 @@ class Row:
     span_gamma: float | None = None
     noise: str | None = None
     relative_noise: float | None = None
+    repeats: int | None = None
+    k_max_low: float | None = None
+    k_max_high: float | None = None
+    total_models: int | None = None
+    total_epsilon: float | None = None
+    total_delta: float | None = None
+    run: str | None = None
+    setting: str | None = None
+    value: float | str | None = None
+    against_best: str | None = None
+    simulated_epsilon: float | None = None
+
+
+def own_name(row: Row) -> str:
+    """The row's name without its run or its value."""
+    return row.name if row.run is None and row.value is None else row.name.rpartition("/")[2]
 
 
 def with_plan(
@@ -187,11 +221,11 @@ def with_break_even(rows: Iterable[Row]) -> list[Row]:
 
     Like is compared with like: `k_max` with the `k_max_per_token` of `cp-delta-max`, and `k_kl`
     with the `k_kl_per_token` of `cp-delta-kl`. CP-Δ's k holds for a work in one unit, so a row for
-    a larger group gets none.
+    a larger group gets none. Where there are several runs, each is set against its own.
     """
     rows = list(rows)
-    max_cost = next((row.k_max_per_token for row in rows if row.method == "cp-delta-max"), None)
-    kl_cost = next((row.k_kl_per_token for row in rows if row.method == "cp-delta-kl"), None)
+    max_cost = {row.run: row.k_max_per_token for row in rows if row.method == "cp-delta-max"}
+    kl_cost = {row.run: row.k_kl_per_token for row in rows if row.method == "cp-delta-kl"}
 
     def tokens(row: Row, k: float | None, cost: float | None) -> float | None:
         if k is None or cost is None or row.group not in (None, 1):
@@ -201,8 +235,8 @@ def with_break_even(rows: Iterable[Row]) -> list[Row]:
     return [
         replace(
             row,
-            break_even_tokens=tokens(row, row.k_max, max_cost),
-            break_even_tokens_kl=tokens(row, row.k_kl, kl_cost),
+            break_even_tokens=tokens(row, row.k_max, max_cost.get(row.run)),
+            break_even_tokens_kl=tokens(row, row.k_kl, kl_cost.get(row.run)),
         )
         if row.method.startswith("dp-")
         else row

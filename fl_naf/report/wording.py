@@ -36,6 +36,16 @@ def label(name: str) -> str:
     return _NAMES.get(name, name)
 
 
+def how_often(repeats: int) -> str:
+    """What a ranking rests on."""
+    if repeats > 1:
+        return f"Figures are means over {repeats} repeats of the whole training."
+    return (
+        "Each model was trained once, so another training may rank them otherwise: --repeats 3 "
+        "finds out."
+    )
+
+
 def count(number: float, noun: str = "") -> str:
     """A whole number with separators, and its noun in the right form."""
     digits = "∞" if math.isinf(number) else f"{number:,.0f}"
@@ -87,6 +97,11 @@ def nats(k: Number) -> str:
     if k is None:
         return DASH
     return round_up(float(k), 3) if math.isfinite(float(k)) else "∞"
+
+
+def printable(text: str) -> str:
+    """`text` on one line, without the characters that steer a terminal or reorder a page."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def unbroken(text: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fl_naf.accounting import PrivacyPlan
 from fl_naf.runs.folder import Run
 
 OWN_TOKENIZER = "No k covers the text that the given tokeniser was made from."
@@ -52,6 +53,11 @@ class Removals:
                 "ε of all the versions that are released add up."
             )
         return found
+
+
+def dp_plans(run: Run) -> list[PrivacyPlan]:
+    """The plan of every DP model that the run trains, once for each repeat."""
+    return [model.plan for model in run.models if model.plan] * run.config.repeats
 
 
 def unprotected_units(run: Run) -> int:

@@ -82,6 +82,9 @@ class Models:
         from fl_naf.decoding.decoder import safe_model_names
 
         names = list(against or (self.run.names("safe") if self.run else ()))
+        if not names and self.run:
+            alone = "".join(f" or --method {name}" for name in self.run.names("dp-fedavg")[:1])
+            raise InputError(f"{self.run.path} has no safe models. Use --against MODEL{alone}.")
         if not names:
             raise InputError("Name a run folder, or the safe models with --against.")
         if len(set(names)) < len(names):
@@ -143,6 +146,8 @@ class Models:
             method = _within_total(method, dp, max_tokens)
         elif alone and model in self._trained and self._trained[model].plan:
             dp = self._trained[model]
+            if not (against or (self.run and self.run.names("safe"))):
+                against = [model]
         decoder = self.decoder(method, model=model, against=against, partner=partner)
         [generation] = decoder.generate([self.family.encode(prompt)], max_tokens, seed=seed)
         if dp is None or dp.plan is None:

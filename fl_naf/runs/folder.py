@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from fl_naf.accounting.plan import PrivacyPlan, load_plan, stored_plan
-from fl_naf.errors import InputError
+from fl_naf.errors import InputError, check_count
 from fl_naf.files import read_arrays, read_json, write_json
 from fl_naf.own_code import OwnCode
 from fl_naf.paths import RunPaths
@@ -37,6 +37,20 @@ class TrainedModel:
     plan: PrivacyPlan | None = None
     server_lr: float = 1.0
 
+    @property
+    def table(self) -> str:
+        """The table of settings that it is trained by."""
+        return "dp" if self.plan else "safe" if self.shard else self.method
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> TrainedModel:
+        """The model that `stored` describes."""
+        return cls(**{**stored, "plan": stored["plan"] and load_plan(stored["plan"])})
+
+    def stored(self) -> dict[str, Any]:
+        """The model as JSON holds it."""
+        return asdict(self) | {"plan": self.plan and stored_plan(self.plan)}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -56,6 +70,10 @@ class Run:
         What is trained, in the table's order.
     code
         The user's own model and tokeniser, as far as they were handed over. It is not stored.
+    environments
+        The versions and the device of each set-up that has trained some of the run.
+    number
+        Which repeat's models, curves and results this object gives. See `repeat`.
     """
 
     path: Path
@@ -64,6 +82,8 @@ class Run:
     data: dict[str, Any]
     models: tuple[TrainedModel, ...]
     code: OwnCode = field(default=OwnCode(), compare=False, repr=False)
+    environments: tuple[dict[str, str], ...] = field(default=(), repr=False)
+    number: int = 1
 
     @classmethod
     def open(
@@ -88,25 +108,38 @@ class Run:
         if not (RunPaths(path).run).is_file():
             raise InputError(f"{path} is not a run folder. Make one with `fl-naf compare --out`.")
         stored = read_json(RunPaths(path).run, FORMAT)
-        models = tuple(
-            TrainedModel(**{**each, "plan": each["plan"] and load_plan(each["plan"])})
-            for each in stored["models"]
+        return cls(
+            path,
+            stored["settings"],
+            stored["seeded"],
+            stored["data"],
+            tuple(map(TrainedModel.from_stored, stored["models"])),
+            OwnCode(model, tokenizer, trust_code),
+            tuple(stored.get("environments", ())),
         )
-        code = OwnCode(model, tokenizer, trust_code)
-        return cls(path, stored["settings"], stored["seeded"], stored["data"], models, code)
 
     def save(self) -> None:
         """Write `run.json`."""
-        fields = asdict(replace(self, code=OwnCode()))
-        del fields["path"], fields["code"]
-        for model, stored in zip(self.models, fields["models"], strict=True):
-            stored["plan"] = model.plan and stored_plan(model.plan)
-        write_json(self.paths.run, {"format": FORMAT, **fields})
+        fields = {key: getattr(self, key) for key in ("settings", "seeded", "data", "environments")}
+        models = [model.stored() for model in self.models]
+        write_json(self.paths.run, {"format": FORMAT, **fields, "models": models})
+
+    def repeat(self, number: int) -> Self:
+        """The same run, giving the models and results of its repeat `number`, counted from 1."""
+        if check_count("The repeat's number", number) > self.config.repeats:
+            raise InputError(f"{self.path} has no repeat {number}. It has {self.config.repeats}.")
+        other = replace(self, number=number)
+        vars(other).update({key: vars(self)[key] for key in vars(self).keys() & {"family"}})
+        return other
+
+    def repeats(self) -> list[Self]:
+        """Every repeat, in order."""
+        return [self.repeat(number) for number in range(1, self.config.repeats + 1)]
 
     @property
     def paths(self) -> RunPaths:
         """Where the run's files lie."""
-        return RunPaths(self.path)
+        return RunPaths(self.path, self.number)
 
     @cached_property
     def config(self) -> Settings:
@@ -141,9 +174,13 @@ class Run:
 
     def curve(self, name: str) -> dict[int, dict[str, float]]:
         """The model's `loss` and `accuracy` on held-back public units, by round."""
-        file = self.paths.curves
-        points = read_json(file, FORMAT)["curves"].get(name, {}) if file.exists() else {}
+        points = self.stored_curves().get(name, {})
         return {int(server_round): metrics for server_round, metrics in points.items()}
+
+    def stored_curves(self) -> dict[str, dict[str, Any]]:
+        """What `curves.json` holds. A model is listed there once nothing more is done to it."""
+        file = self.paths.curves
+        return read_json(file, FORMAT)["curves"] if file.exists() else {}
 
     def corpus(self) -> Corpus:
         """The corpus that the run was trained on. Needs `private/`."""

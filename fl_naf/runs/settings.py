@@ -5,14 +5,16 @@ a new run gets is chosen in `fl_naf.comparison.defaults`.
 """
 
 import os
-from typing import Annotated, Literal
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from fl_naf.own_code import HF, names_code
 from fl_naf.training.optimizer import ServerOptimizer
 
-TABLES = ("public", "unprotected", "safe", "dp")
+METHODS = ("unprotected", "safe", "dp")
+TABLES = ("public", *METHODS)
 
 
 def _listed(value: object) -> list[object]:
@@ -39,6 +41,13 @@ def _span(pair: list[float]) -> list[float]:
     if len(pair) != 2 or pair[0] < 0 or not 0 <= pair[1] < 1:
         raise ValueError("should list pairs [K, gamma], with K ≥ 0 and 0 ≤ gamma < 1")
     return pair
+
+
+def _methods(value: object) -> list[str]:
+    given = _listed(value)
+    if not given or any(method not in METHODS for method in given):
+        raise ValueError(f"should list some of {', '.join(METHODS)}")
+    return [method for method in METHODS if method in given]
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -127,6 +136,8 @@ class Settings(_Strict):
     tokens: Annotated[int, Field(ge=2)] | None = None
     pretrained: bool | None = None
     initial_weights: Literal["pytorch", "keras"] = "pytorch"
+    methods: Annotated[list[str], BeforeValidator(_methods)] = list(METHODS)
+    repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     epsilon: Annotated[list[Positive], BeforeValidator(_listed)] = [2.0, 8.0, 32.0]
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-6
     shards: Annotated[int, Field(ge=0, le=10**6), AfterValidator(_none_or_several)] = 2
@@ -178,6 +189,23 @@ class Settings(_Strict):
         """How many rows of a test unit are scored, or None for all."""
         return None if self.test_sentences == "all" else self.test_sentences or self.max_sentences
 
+    @property
+    def trained_epsilons(self) -> list[float]:
+        """The ε that have a DP model."""
+        return self.epsilon if "dp" in self.methods else []
+
+    @property
+    def trained_shards(self) -> int:
+        """How many shards have a safe model."""
+        return self.shards if "safe" in self.methods else 0
+
     def tables(self) -> dict[str, ModelSettings]:
         """Each kind of model's settings, by the name of its table."""
         return {name: getattr(self, name) for name in TABLES}
+
+
+def flattened(settings: Mapping[str, Any], leave_out: Collection[str] = ()) -> dict[str, Any]:
+    """The settings under dotted names, but for those and the tables in `leave_out`."""
+    flat = {key: value for key, value in settings.items() if key not in {*TABLES, *leave_out}}
+    tables = {name: settings.get(name, {}) for name in TABLES if name not in leave_out}
+    return flat | {f"{name}.{key}": v for name, table in tables.items() for key, v in table.items()}

@@ -1,5 +1,6 @@
 """Child processes for Flower and Ray, which contact nothing outside and leave nothing behind."""
 
+import json
 import os
 import site
 import subprocess
@@ -11,13 +12,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import cloudpickle
 import psutil
 
 from fl_naf import progress
 from fl_naf.errors import InputError, TrainingError
 
+_JOB, _NEWS = "job.pickle", "news.jsonl"  # In the child's temporary home.
 _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -52,23 +55,28 @@ def offline_environment() -> Iterator[dict[str, str]]:
         yield {**kept, **os.environ, **_SWITCHES, "HOME": home, "USERPROFILE": home}
 
 
-def run_offline(module: str, *arguments: str) -> None:
-    """Run `python -m module`, which calls `serve_parent`, and raise if it fails."""
+def run_offline(module: str, job: object, listener: Callable[[Any], object]) -> None:
+    """Run `python -m module`, which calls `serve_parent`, and raise if it fails.
+
+    The child is handed `job`, and `listener` is given whatever it tells, as JSON returns that.
+    """
     with offline_environment() as environment:
-        problem = Path(environment["HOME"], "problem.txt")
+        problem, news = (Path(environment["HOME"], name) for name in ("problem.txt", _NEWS))
+        problem.with_name(_JOB).write_bytes(cloudpickle.dumps(job))
+        news.touch()
         environment["FL_NAF_PROBLEM_FILE"] = str(problem)
         environment["FL_NAF_PROGRESS"] = "1" if progress.is_shown() else ""
         # The child leaves when its standard input closes, so also if this process is killed.
         with subprocess.Popen(
-            [sys.executable, "-m", module, *arguments],
+            [sys.executable, "-m", module],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=2,
             start_new_session=True,
         ) as child:
             try:
-                status = child.wait()
-            except KeyboardInterrupt:
+                status = _listen(child, news, listener)
+            except BaseException:
                 child.communicate()
                 raise
         if status:
@@ -78,8 +86,26 @@ def run_offline(module: str, *arguments: str) -> None:
             raise ChildProcessError(f"Flower's runtime failed: {reason}")
 
 
-def serve_parent(work: Callable[[], None]) -> NoReturn:
-    """Do `work` in a child of `run_offline`, then end this process and all that it started."""
+def _listen(child: subprocess.Popen[bytes], news: Path, listener: Callable[[Any], object]) -> int:
+    with news.open("rb") as file:
+        unread = b""
+        while True:
+            status = child.poll()
+            *lines, unread = (unread + file.read()).split(b"\n")
+            for line in lines:
+                listener(json.loads(line))
+            if status is not None:
+                return status
+            time.sleep(0.1)
+
+
+def serve_parent(work: Callable[[Any, Callable[[Any], None]], None]) -> NoReturn:
+    """Do `work(job, tell)` in a child of `run_offline`, then end all that this process started."""
+    problem = Path(os.environ["FL_NAF_PROBLEM_FILE"])
+
+    def tell(news: object) -> None:
+        with problem.with_name(_NEWS).open("a") as file:
+            file.write(json.dumps(news) + "\n")
 
     def watch() -> None:
         os.read(0, 1)
@@ -88,9 +114,9 @@ def serve_parent(work: Callable[[], None]) -> NoReturn:
     threading.Thread(target=watch, daemon=True).start()
     progress.show_progress(bool(os.environ["FL_NAF_PROGRESS"]))
     try:
-        work()
+        work(cloudpickle.loads(problem.with_name(_JOB).read_bytes()), tell)
     except BaseException as error:
-        Path(os.environ["FL_NAF_PROBLEM_FILE"]).write_text(str(error))
+        problem.write_text(str(error))
         if not isinstance(error, InputError | TrainingError | OSError):
             traceback.print_exc()
         _leave(2 if isinstance(error, InputError) else 1)

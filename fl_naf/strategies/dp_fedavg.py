@@ -1,6 +1,7 @@
 """DP-FedAvg (McMahan et al., 2018), with a unit as what is protected."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Unpack
 
 from numpy.typing import ArrayLike
@@ -94,3 +95,10 @@ class DPFedAvg(UnitStrategy):
         """
         rounds = self._started[0].state.completed if self._started else None
         return self._plan.guarantee(group=group, rounds=rounds)
+
+
+class StandInDPFedAvg(DPFedAvg):
+    """A trial on public units, whose ε means nothing and is not shown."""
+
+    def _specs(self, name: str) -> dict[str, ModelSpec]:
+        return {name: replace(super()._specs(name)[name], stand_in=True)}

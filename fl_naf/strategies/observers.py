@@ -89,7 +89,7 @@ def showing_progress(models: Sequence[ModelInTraining]) -> Iterator[Callable[...
     logged = time.monotonic()
 
     def status() -> str:
-        return ", ".join(_status(model) for model in models if not model.finished) or "done"
+        return "\n".join(_status(model) + _newest_loss(model) for model in models)
 
     def observe(model: ModelInTraining, share: float = 0.0) -> None:
         nonlocal logged
@@ -112,6 +112,13 @@ def _logs_progress() -> bool:
 
 def _status(model: ModelInTraining) -> str:
     text = f"{model.name} round {model.state.completed}/{model.last_round}"
-    if plan := model.spec.plan:
+    if (plan := model.spec.plan) and not model.spec.stand_in:
         text += f" (ε {math.ceil(plan.epsilon_after(model.state.completed) * 100) / 100:g} spent)"
     return text
+
+
+def _newest_loss(model: ModelInTraining) -> str:
+    """That of the server's own evaluation. What clients report is never shown."""
+    history = model.state.history["evaluate_metrics_serverapp"]
+    loss = history[max(history)].get("loss") if history else None
+    return f", loss {loss:.3f}" if isinstance(loss, int | float) else ""

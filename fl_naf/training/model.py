@@ -151,7 +151,7 @@ class ModelInTraining:
         """What is stored with the finished model."""
         return {
             "method": self.spec.method,
-            "publishable": self.spec.plan is not None,
+            "publishable": self.spec.plan is not None and not self.spec.stand_in,
             "seeded": self.randomness.seeded,
             "rounds": self.state.completed,
             "ledger": self._ledger(),

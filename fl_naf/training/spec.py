@@ -44,6 +44,7 @@ class ModelSpec:
     twin: int = 0  # Tells apart the models of one run whose other settings are all equal.
     fraction_evaluate: float = 0.0
     client_metrics: bool = False
+    stand_in: bool = False  # Its units need no protection, and its noise is too little for any.
 
     def config_of(self, server_round: int) -> dict[str, Any]:
         """The user's config for the clients in this round."""

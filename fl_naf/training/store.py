@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,10 @@ class Ledger:
 
 
 def read_ledgers(folder: str | PathLike[str]) -> dict[str, Ledger]:
-    """The ledger of each DP model in a strategy's `folder`, or in a run folder, by model name."""
+    """The ledger of each DP model in a strategy's `folder`, or in a run folder, by model name.
+
+    The models of a run's later repeats have names such as ``dp-eps8, repeat 2``.
+    """
     store, paths = Store(folder), RunPaths(Path(folder))
     if not paths.checkpoints.is_dir():
         raise InputError(f"{folder} holds no checkpoints, and so no ledger.")
@@ -63,6 +67,11 @@ def read_ledgers(folder: str | PathLike[str]) -> dict[str, Ledger]:
         checkpoint = store.load_checkpoint(name)
         if checkpoint and (ledger := Ledger.of(checkpoint[1])):
             ledgers[name] = ledger
+    for number in count(2):
+        if not (later := RunPaths(paths.folder, number)).checkpoints.is_dir():
+            break
+        for name, ledger in read_ledgers(later.training).items():
+            ledgers[f"{name}, repeat {number}"] = ledger
     return ledgers
 
 

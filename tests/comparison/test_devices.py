@@ -5,7 +5,8 @@ import torch
 from toy_authors import records
 
 from fl_naf.clients import make_client_app
-from fl_naf.comparison import pipeline, train, training
+from fl_naf.comparison import hosts as laying_out
+from fl_naf.comparison import train, training
 from fl_naf.simulation.local_grid import core_count
 
 
@@ -29,13 +30,13 @@ def test_there_is_one_host_for_each_gpu(
         seen["device"] = options["device"]
         return make_client_app(*arguments, **options)
 
-    def train_models(run, grid):
+    def train_models(runs, grid, callback):
         seen["hosts"], seen["processes"] = len(grid.get_node_ids()), grid._pool._size
         seen["threads"] = torch.get_num_threads()
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(training, "make_client_app", client_app)
-    monkeypatch.setattr(pipeline, "train_models", train_models)
+    monkeypatch.setattr(laying_out, "train_models", train_models)
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(2)

@@ -18,7 +18,7 @@ from toy_authors import records
 from fl_naf import InputError
 from fl_naf.comparison import compare, train
 from fl_naf.comparison.config import read_settings
-from fl_naf.comparison.planning import open_run
+from fl_naf.comparison.opening import open_run
 from fl_naf.data import prepare
 from fl_naf.decoding import Method
 from fl_naf.models import load_model

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,12 +21,15 @@ from fl_naf.comparison.evaluation.decoders import Ensemble, generated_costs
 from fl_naf.comparison.evaluation.summary import RESAMPLES, KappaReversals, Summariser, pooled_k
 from fl_naf.comparison.evaluation.tally import Tally
 from fl_naf.comparison.evaluation.tokens import Batch, Sample, by_hash, model_scores, score
+from fl_naf.data import Corpus
 from fl_naf.decoding import Span
 from fl_naf.errors import InputError
 from fl_naf.files import read_json, write_json
+from fl_naf.models import Family
 from fl_naf.models.threads import batch_pool
 from fl_naf.progress import Task, task
 from fl_naf.runs import Run
+from fl_naf.runs.settings import Settings
 from fl_naf.units import shard_of
 
 __all__ = ["evaluate", "score"]
@@ -41,7 +45,7 @@ Tallies = defaultdict[str, Tally]
 
 
 def evaluate(run: Run, *, device: str = "cpu") -> None:
-    """Write `results.json`, unless it already describes these very models and settings.
+    """Write each repeat's `results.json`, unless it is of these very models and settings.
 
     It holds aggregates only: no unit's name, text or own figure. None of them is noised, so all
     are outside the DP guarantee. Memory grows with the number of test units, not of tokens.
@@ -53,15 +57,17 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
     device
         Where torch computes. On a CPU, as many batches run at once as torch has threads.
     """
-    where, basis = usable_device(device), _basis(run)
+    for repeat in run.repeats():
+        _evaluate_repeat(repeat, usable_device(device))
+
+
+def _evaluate_repeat(run: Run, where: torch.device) -> None:
+    basis = _basis(run)
     with suppress(InputError):
         if read_json(run.paths.results, FORMAT).get("basis") == basis:
             return
     corpus, family, config = run.corpus(), run.family, run.config
-    chosen = by_hash(corpus.units("test"))[: config.test_unit_limit]
-    test = Sample.take(family, corpus, chosen, config.test_sentence_limit)
-    if not test.size:
-        raise InputError("No test unit has any text to score. Use data with more units.")
+    test = scored_sample(family, corpus, config)
     train, samples = by_hash(corpus.units("train")), {"test": test}
     for shard in range(1, config.shards + 1):
         members = [unit for unit in train if shard_of(unit, config.shards) == shard]
@@ -91,6 +97,37 @@ def evaluate(run: Run, *, device: str = "cpu") -> None:
         "generated": generated,
     }
     write_json(run.paths.results, results)
+
+
+def scored_sample(family: Family, corpus: Corpus, config: Settings) -> Sample:
+    """The tokens that every row is scored on."""
+    chosen = by_hash(corpus.units("test"))[: config.test_unit_limit]
+    test = Sample.take(family, corpus, chosen, config.test_sentence_limit)
+    if not test.size:
+        raise InputError("No test unit has any text to score. Use data with more units.")
+    return test
+
+
+def tally_sample(
+    scorer: Scorer,
+    sample: Sample,
+    tallies: Tallies,
+    device: torch.device,
+    pool: Executor,
+    on_batch: Callable[[int], object] = int,
+    reversals: KappaReversals | None = None,
+) -> None:
+    """Add what `scorer` makes of `sample` to `tallies`. `on_batch` is told each batch's size."""
+    for tokens in sample.blocks(device):
+        parts = []
+        for batch, part in zip(tokens.batches, pool.map(scorer, tokens.batches), strict=True):
+            parts.append(part)
+            on_batch(len(batch.targets))
+        scores = _gathered(parts)
+        for name, own in scores.items():
+            tallies[name].add(tokens.owners, tokens.scored, own)
+        if reversals:
+            reversals.add(scores)
 
 
 def load_ensemble(run: Run, device: torch.device) -> Ensemble:
@@ -137,19 +174,12 @@ def _score_all(
     with task("Evaluating", work) as progress, batch_pool(str(device)) as pool:
 
         def tally(scorer: Scorer, weight: int, reversals: KappaReversals | None = None) -> None:
+            def advance(tokens: int) -> None:
+                progress.advance(tokens * weight)
+
             for key, sample in samples.items():
-                for tokens in sample.blocks(device):
-                    parts = []
-                    for batch, part in zip(
-                        tokens.batches, pool.map(scorer, tokens.batches), strict=True
-                    ):
-                        parts.append(part)
-                        progress.advance(len(batch.targets) * weight)
-                    scores = _gathered(parts)
-                    for name, own in scores.items():
-                        tallies[key][name].add(tokens.owners, tokens.scored, own)
-                    if reversals and key == "test":
-                        reversals.add(scores)
+                own = reversals if key == "test" else None
+                tally_sample(scorer, sample, tallies[key], device, pool, advance, own)
 
         for model in alone:
             tally(partial(scores_alone, model.name, run.load(model.name).to(device)), 1)

@@ -14,8 +14,9 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from fl_naf.accounting import Guarantee
 from fl_naf.errors import InputError
 from fl_naf.files import write_atomically
-from fl_naf.report.formats import in_bits, printable
+from fl_naf.report.formats import in_bits
 from fl_naf.report.rows import Row
+from fl_naf.report.wording import printable
 
 _STYLE: dict = {
     "font.size": 9,
@@ -27,6 +28,7 @@ _STYLE: dict = {
     "grid.color": "0.92",
     "legend.frameon": True,
     "legend.fontsize": 8,
+    "pdf.fonttype": 42,
 }
 
 
@@ -47,7 +49,7 @@ def write_plot(
         raise InputError("--plot needs a DP row, and this table has none. Add one with --epsilon.")
     colours = list(colormaps["viridis"](np.linspace(0, 0.85, len(dp))))
     per_token = next((row.k_max_per_token for row in rows if row.method == "cp-delta-max"), None)
-    with_length = any(0 < (row.break_even_tokens or 0) < math.inf for row in dp)
+    with_length = any(0 < (row.break_even_tokens or 0) < math.inf and not row.run for row in dp)
     picture = io.BytesIO()
     with rc_context(_STYLE):
         figure = Figure(figsize=(4.2 * (2 + with_length), 3.8), layout="constrained")

@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from fl_naf.accounting import Guarantee, PrivacyPlan, naf_from_dp, naf_from_zcdp
 from fl_naf.errors import InputError
@@ -18,6 +18,7 @@ from fl_naf.report.epsilon.inverse import ONE_ROUND, plan_for_event
 from fl_naf.report.formats import read_rows
 from fl_naf.report.ledgers import is_strategy_folder, ledger_rows
 from fl_naf.report.rows import Row, with_break_even, with_guarantee, with_plan
+from fl_naf.report.several import in_run, labelled, with_shared_total
 from fl_naf.runs import Run
 from fl_naf.training.store import Ledger
 
@@ -65,7 +66,7 @@ def table_rows(
     wanted: Mapping[str, Sequence[float]],
     settings: Mapping[str, Any],
     *,
-    run: Path | None,
+    runs: Sequence[Path],
     groups: Sequence[int],
     further: FurtherBounds | None,
     nats_per_k: float = 1.0,
@@ -79,19 +80,22 @@ def table_rows(
         One row for each value under each key of `_LABELS`. A target ε is for one unit, as in
         training; a target k is for the group.
     settings
-        Those of `SETTINGS` that were given. The first DP model of `run` supplies the others.
+        Those of `SETTINGS` that were given. The first DP model of `runs` supplies the others.
     nats_per_k
         What one of a target k is worth in nats.
     groups, noises
         Each DP row is given for each. With `noises`, rows have their `relative_noise`.
     """
     found: list[Accounted] = []
-    for group in groups if run else ():
-        for each in _finished_rows(cast(Path, run), group):
+    for (label, folder), group in product(labelled(runs).items() if runs else (), groups):
+        for each in _finished_rows(folder, group):
+            each = replace(each, row=in_run(each.row, label)) if len(runs) > 1 else each
             if each.guarantee:
                 found.append(_named(each, group, groups))
             elif group == groups[0]:
                 found.append(each)
+    totalled = with_shared_total([each.row for each in found], runs)
+    found = [replace(each, row=row) for each, row in zip(found, totalled, strict=True)]
     first = next((each.row for each in found if each.row.population), None)
     settings = {name: getattr(first, name) for name in SETTINGS if first} | dict(settings)
     for kind in wanted:
@@ -108,7 +112,7 @@ def table_rows(
     with task("Accounting", len(requests) * len(groups)) as progress:
         for (kind, value), group in product(requests, groups):
             name = f"{_LABELS[kind]}{value!r}".removesuffix(".0")
-            name = name.replace("dp-", "planned-") if run else name
+            name = name.replace("dp-", "planned-") if runs else name
             target = value * nats_per_k if kind.startswith("k_") else value
             p0 = (further or FurtherBounds()).p0
             for each in _requested(name, kind, target, settings, group, noises, p0):

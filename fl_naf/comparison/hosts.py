@@ -1,0 +1,67 @@
+"""Where a run's units are trained: a given grid, Ray, or this machine's GPUs or cores."""
+
+import importlib.util
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from flwr.serverapp import Grid
+from threadpoolctl import threadpool_limits
+
+from fl_naf.clients.devices import host_devices, usable_device
+from fl_naf.comparison.training import hungriest, run_client_app, train_models
+from fl_naf.comparison.watching import Callback, CurvePoint
+from fl_naf.errors import InputError
+from fl_naf.own_code import OwnCode
+from fl_naf.runs import Run
+from fl_naf.simulation import LocalGrid
+from fl_naf.simulation.local_grid import core_count
+from fl_naf.simulation.offline import run_offline
+
+
+def check_hosts(given: Mapping[str, Any]) -> None:
+    """Refuse a device or a runtime that is not here."""
+    usable_device(given.get("device", "cpu"))
+    if given.get("runtime") == "flower" and not importlib.util.find_spec("ray"):
+        raise InputError("--runtime flower needs Ray. Install fl-naf with its `simulation` extra.")
+
+
+def train_on_hosts(runs: Sequence[Run], grid: Grid | None, callback: Callback) -> None:
+    """Train the unfinished models of `runs`, which have one folder, side by side."""
+    run = hungriest(runs)
+    if grid is None and run.config.runtime == "flower":
+        run.family  # noqa: B018 (The child imports the folder's code, so this must be allowed to.)
+        job = [replace(r, path=r.path.resolve(), code=OwnCode(trusted=True)) for r in runs]
+        run_offline("fl_naf.comparison.ray_runtime", job, lambda it: callback(CurvePoint(**it)))
+        return
+    if grid is not None:
+        with quiet_server():
+            train_models(runs, grid, callback)
+        return
+    gpus = host_devices(run.config.device)
+    hosts = run.config.workers or len(gpus) or core_count()
+    # The host of a lone GPU shares the server's process, so that no message is copied across.
+    together = len(gpus) == 1 and run.config.workers is None
+    with (
+        quiet_server(one_thread=not together),
+        LocalGrid(run_client_app(run), hosts, workers=0 if together else hosts) as local,
+    ):
+        train_models(runs, local, callback)
+
+
+@contextmanager
+def quiet_server(one_thread: bool = True) -> Iterator[None]:
+    """Leave the cores to the workers, and the terminal to the progress display."""
+    logger = logging.getLogger("flwr")
+    threads, level = torch.get_num_threads(), logger.level
+    torch.set_num_threads(1 if one_thread else threads)
+    logger.setLevel(logging.WARNING)
+    try:
+        with threadpool_limits(1 if one_thread else None, "blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        logger.setLevel(level)

@@ -1,0 +1,125 @@
+"""Open a run folder: begin a run, or find what was decided before and let it grow."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fl_naf import progress
+from fl_naf.comparison import defaults, model_choice
+from fl_naf.comparison.config import merge
+from fl_naf.comparison.planning import plan_models, settle, sizes
+from fl_naf.comparison.source import find_corpus
+from fl_naf.data import Corpus
+from fl_naf.errors import InputError, describe_differences
+from fl_naf.files import read_json, write_json
+from fl_naf.own_code import OwnCode, name_of
+from fl_naf.paths import RunPaths
+from fl_naf.runs.caveats import Removals, dp_plans
+from fl_naf.runs.folder import FORMAT, Run
+from fl_naf.runs.settings import METHODS, Settings, flattened
+
+# These change where the work is done, or what is measured afterwards, but no model.
+CHANGEABLE = {"runtime", "workers", "device", "kappa", "span", "test_units", "test_sentences"}
+# These add models, and change none. A run never loses one, as its ε stays spent.
+_GROWING = {"methods", "repeats", "epsilon", "control"}
+
+
+def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
+    """The run in `out`, begun now if it is new. Nothing has been trained when this refuses."""
+    given, seed, code = take_unstored(given)
+    if RunPaths(out).run.exists():
+        run = _resume(data, replace(Run.open(out), code=code), given, seed)
+    else:
+        model_choice.check_choice(Settings.model_validate(given), code)
+        corpus, source = find_corpus(data, out, None, given)
+        settings, family = settle(corpus, given, out, code)
+        models = plan_models(corpus, settings, family)
+        run = Run(out, settings.model_dump(), seed is not None, corpus.summary, models, code)
+        write_json(run.paths.source, {"format": FORMAT, **source, "seed": seed})
+    if given.get("epsilon") and not run.names("dp-fedavg"):
+        warnings.warn("epsilon is set, but methods leaves out dp.", stacklevel=1)
+    run.save()
+    return run
+
+
+def take_unstored(given: Mapping[str, Any]) -> tuple[dict[str, Any], int | None, OwnCode]:
+    """The settings that a folder may show, the seed, and the user's own code."""
+    given = dict(given)
+    seed = given.pop("seed", None)
+    code = OwnCode(given.get("model"), given.get("tokenizer"), given.pop("trust_code", False))
+    given |= {key: name_of(given[key]) for key in ("model", "tokenizer") if key in given}
+    return given, seed, code
+
+
+def stored_source(folder: Path) -> dict[str, Any]:
+    """The record of a begun folder's corpus and seed."""
+    if not (source := RunPaths(folder).source).exists():
+        raise InputError(
+            f"{folder} has lost its private folder, so it cannot be resumed. "
+            "`fl-naf report` still opens it. To train, choose another --out."
+        )
+    return read_json(source, FORMAT)
+
+
+def refuse_changes(
+    folder: Path, differences: list[str], seed: int | None, source: Mapping[str, Any]
+) -> None:
+    """Refuse to resume `folder` if there are `differences`, or `seed` is not that of `source`."""
+    if seed not in (None, source["seed"]):
+        differences = [*differences, "the seed is not the same"]
+    if differences:
+        raise InputError(
+            f"{folder} was begun with other settings: {'; '.join(differences)}. "
+            "Resume it as it was, or choose another --out."
+        )
+
+
+def _resume(data: Any, run: Run, given: dict[str, Any], seed: int | None) -> Run:
+    stored = stored_source(run.path)
+    settings = Settings.model_validate(merge(run.settings, given) | _grown(run, given))
+    idle = {*METHODS} - {model.table for model in run.models}
+    free = CHANGEABLE | _GROWING | idle
+    before, after = (flattened(each.model_dump(), free) for each in (run.config, settings))
+    refuse_changes(run.path, describe_differences(before, after), seed, stored)
+    corpus, source = find_corpus(data, run.path, stored, settings.model_dump())
+    progress.say(f"Resuming {run.path}")
+    changed = {name for name in idle if getattr(settings, name) != getattr(run.config, name)}
+    settings, models = _completed_afresh(settings, given, changed, corpus), run.models
+    if any(getattr(settings, key) != getattr(run.config, key) for key in _GROWING - {"repeats"}):
+        defaults.check(settings)
+        models = plan_models(corpus, settings, run.family, run.models)
+    grown = replace(run, settings=settings.model_dump(), models=models)
+    if run.seeded and Removals.of(run).units and len(dp_plans(grown)) > len(dp_plans(run)):
+        raise InputError(
+            f"{run.path} has the seed of the run that `forget` made it from, so a new DP model "
+            "could have the same noise as one of that run's. Train it in another --out."
+        )
+    if added := [model.name for model in models if model not in run.models]:
+        progress.say(f"Adding {', '.join(added)}")
+    write_json(run.paths.source, {**stored, **source})
+    return grown
+
+
+def _grown(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the run has, together with what is asked for."""
+    has = run.config
+    known = {f"{epsilon:g}": epsilon for epsilon in has.trained_epsilons}
+    new = [epsilon for epsilon in given.get("epsilon", has.epsilon) if f"{epsilon:g}" not in known]
+    return {
+        "epsilon": sorted([*known.values(), *new]) if known and new else [*known.values(), *new],
+        "methods": [*has.methods, *given.get("methods", ())],
+        "repeats": max(has.repeats, given.get("repeats", 1)),
+        "control": has.control or given.get("control", False),
+    }
+
+
+def _completed_afresh(
+    settings: Settings, given: Mapping[str, Any], tables: set[str], corpus: Corpus
+) -> Settings:
+    """`settings`, in which these tables, which no model uses yet, are as in a new run."""
+    if not tables:
+        return settings
+    asked = settings.model_dump() | {name: given[name] for name in tables}
+    return defaults.complete(asked, sizes(corpus, settings.population))

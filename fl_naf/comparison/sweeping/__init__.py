@@ -1,0 +1,1 @@
+"""`fl-naf sweep`: one setting at several values, by default on stand-ins for protected units."""

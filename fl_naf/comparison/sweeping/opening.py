@@ -1,0 +1,165 @@
+"""Open a sweep's folder, and plan a trial for each value that it lacks."""
+
+import difflib
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fl_naf import files, progress
+from fl_naf.comparison import model_choice
+from fl_naf.comparison.config import FOR_ALL, SETTING_NAMES, merge, read_settings
+from fl_naf.comparison.opening import (
+    CHANGEABLE,
+    refuse_changes,
+    stored_source,
+    take_unstored,
+)
+from fl_naf.comparison.planning import plan_models, settle
+from fl_naf.comparison.source import READING, find_corpus
+from fl_naf.comparison.sweeping.scaling import scaled
+from fl_naf.data import Corpus
+from fl_naf.errors import InputError, describe_differences
+from fl_naf.paths import RunPaths
+from fl_naf.runs.folder import FORMAT, TrainedModel
+from fl_naf.runs.settings import Settings, flattened
+from fl_naf.runs.sweep import Point, Sweep, value_tag, value_text
+
+_FREE = CHANGEABLE | {"repeats"}
+_FIXED = {*_FREE, *READING, "public_source", "methods", "control"}
+_FIXED |= {"seed", "trust_code", "tensorboard"}
+_SHAPING_THE_START = ("model", "tokenizer", "tokens", "initial_weights", "warm_start", "public")
+
+
+def open_sweep(
+    data: Any,
+    out: Path,
+    setting: str | None,
+    values: Sequence[Any],
+    given: dict[str, Any],
+    protected: bool,
+) -> Sweep:
+    """The sweep in `out`, with `values` among its own. Nothing is trained when this refuses."""
+    given, seed, code = take_unstored(given)
+    if given.pop("control", False):
+        raise InputError("A sweep has no control. Use `fl-naf compare --control`.")
+    if RunPaths(out).sweep.exists():
+        sweep, stored = Sweep.open(out), stored_source(out)
+        values = _checked(setting or sweep.setting, values)
+        refuse_changes(out, _differences(sweep, setting, given, protected), seed, stored)
+        sweep = _with_free_settings(sweep, given)
+        corpus, source = find_corpus(data, out, stored, sweep.points[0].settings)
+        progress.say(f"Resuming {out}")
+    else:
+        if setting is None or len(values := _checked(setting, values)) < 2:
+            raise InputError("A sweep needs a setting and two or more values: --vary KEY=A,B.")
+        stored = {"format": FORMAT, "seed": seed}
+        corpus, source = find_corpus(data, out, None, given)
+        sweep = Sweep(out, setting, protected, seed is not None, given, corpus.summary)
+    sweep = replace(sweep, code=code, named=tuple(values))
+    for value in values:
+        if value not in [point.value for point in sweep.points]:
+            progress.say(f"With {sweep.setting} = {value_text(value)}:")
+            sweep = replace(sweep, points=(*sweep.points, _point(sweep, value, corpus)))
+    if len({(p.start, *(m.name for m in p.models.values())) for p in sweep.points}) == 1:
+        raise InputError(f"These values of {sweep.setting} change no model that is trained.")
+    files.write_json(RunPaths(out).source, stored | source)
+    for folder in {sweep.folder(point.start) for point in sweep.points}:
+        files.make_private(folder)
+        place = os.path.relpath(corpus.path, folder.resolve())
+        files.write_json(RunPaths(folder).source, stored | source | {"corpus": place})
+    sweep.save()
+    return sweep
+
+
+def _checked(setting: str, values: Sequence[Any]) -> list[Any]:
+    """`values`, as a config would hold them."""
+    if setting in _FIXED:
+        raise InputError(f"{setting} is not a setting of training, so a sweep cannot vary it.")
+    if setting not in SETTING_NAMES:
+        close = difflib.get_close_matches(str(setting), SETTING_NAMES, 1)
+        raise InputError(
+            f"there is no setting {setting!r}." + "".join(f" Did you mean {c!r}?" for c in close)
+        )
+    if isinstance(values, str | Mapping) or not hasattr(values, "__iter__"):
+        raise InputError(f"The values of {setting} must be a list, not {values!r}.")
+    found = []
+    for value in values.tolist() if hasattr(values, "tolist") else values:
+        if value is None or callable(value) or (setting == "epsilon" and isinstance(value, list)):
+            raise InputError(f"A value of {setting} must be a number, a name or a list of names.")
+        flat = flattened(read_settings(None, {setting: value}))
+        value = flat[f"dp.{setting}" if setting in FOR_ALL else setting]
+        found.append(value[0] if setting == "epsilon" else value)
+    if len(set(map(value_text, found))) < len(found):
+        raise InputError(f"{setting} lists one value twice. List each once.")
+    return found
+
+
+def _differences(
+    sweep: Sweep, setting: str | None, given: Mapping[str, Any], protected: bool
+) -> list[str]:
+    asked, has = flattened(given, _FREE), flattened(sweep.points[0].settings, _FREE)
+    has |= flattened(sweep.given, _FREE)
+    asked |= {"the varied setting": setting or sweep.setting, "--protected": protected}
+    has |= {"the varied setting": sweep.setting, "--protected": sweep.protected}
+    return describe_differences({key: has.get(key) for key in asked}, asked)
+
+
+def _with_free_settings(sweep: Sweep, given: Mapping[str, Any]) -> Sweep:
+    free = {key: given[key] for key in given.keys() & _FREE}
+    free["repeats"] = max(sweep.config.repeats, given.get("repeats", 1))
+    points = (
+        replace(point, settings=point.settings | free, trained_by=point.trained_by | free)
+        for point in sweep.points
+    )
+    return replace(sweep, given=sweep.given | free, points=tuple(points))
+
+
+def _point(sweep: Sweep, value: Any, corpus: Corpus) -> Point:
+    given = merge(sweep.given, read_settings(None, {sweep.setting: value}))
+    start = max((point.start for point in sweep.points), default=0) + 1
+    code, folder = sweep.code_for(value), sweep.folder(start)
+    if sweep.points:  # Unless it was handed over again, only the folder names the code.
+        asked = Settings.model_validate(given)
+        model = code.choose("model", asked.model, sweep.path) if asked.own_code else asked.model
+        tokenizer = asked.tokenizer and code.choose("tokenizer", asked.tokenizer, sweep.path)
+        code = replace(code, model=model, tokenizer=tokenizer)
+    model_choice.check_choice(Settings.model_validate(given), code)
+    shutil.rmtree(folder, ignore_errors=True)  # Left by a start that was refused.
+    folder.mkdir(parents=True)
+    settings, family = settle(corpus, given, folder, code)
+    models = plan_models(corpus, settings, family)
+    used, models = (settings, models) if sweep.protected else scaled(corpus, settings, models)
+    for point in sweep.points:
+        if _start_of(point.settings) == _start_of(settings.model_dump()):
+            shutil.rmtree(folder, ignore_errors=True)
+            start = point.start
+    new = Point(value, start, settings.model_dump(), used.model_dump(), {})
+    return replace(new, models={model.name: _named(sweep, new, model) for model in models})
+
+
+def _start_of(settings: Mapping[str, Any]) -> list[Any]:
+    """All that shapes the warm start."""
+    federated = settings["public"]["algorithm"] != "pooled" and settings["warm_start"]
+    return [*(settings[key] for key in _SHAPING_THE_START), federated and settings["max_sentences"]]
+
+
+def _named(sweep: Sweep, new: Point, model: TrainedModel) -> TrainedModel:
+    """An earlier trial's model if it is the same, and else `model` under a name of its own."""
+    if model.method == "public":
+        return model
+    keys = [model.table, "max_sentences", *["shards"] * (model.shard is not None)]
+    earlier = [p for p in sweep.points if p.start == new.start and model.name in p.models]
+    for point in earlier:
+        same = replace(point.models[model.name], name=model.name) == model
+        if same and all(point.settings[key] == new.settings[key] for key in keys):
+            return point.models[model.name]
+    touched = sweep.setting.partition(".")[0] == model.table
+    touched |= model.table == "safe" and sweep.setting == "shards"
+    if not (earlier or touched):
+        return model
+    tag = value_tag(sweep.setting, new.value, len(sweep.points) + 1)
+    name = f"safe {tag}-{model.shard}" if model.shard else f"{model.name} {tag}"
+    return replace(model, name=name)

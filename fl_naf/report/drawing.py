@@ -1,0 +1,111 @@
+"""What every figure shares: its style, its axes, and its three files."""
+
+import io
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from fl_naf.files import write_atomically
+from fl_naf.paths import RunPaths
+from fl_naf.report.rows import Row
+
+INK, GREY, FAINT = "#22272e", "#69717c", "#e6e8eb"
+# Okabe and Ito's colours, with markers, so that neither colour blindness nor a printer hurts.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+MARKERS = "os^vDP*"
+MEASURES = {
+    "loss": "Loss (nats), lower is better",
+    "sampled_accuracy": "Sampled accuracy (%)",
+    "accuracy": "Top-1 accuracy (%)",
+}
+_KINDS = ("png", "svg", "pdf")
+_STYLE = {
+    "font.size": 9,
+    "text.color": INK,
+    "text.parse_math": False,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": FAINT,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
+    "legend.columnspacing": 1.2,
+    "lines.linewidth": 1.4,
+    "svg.hashsalt": "fl-naf",
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One figure, drawn."""
+
+    png: bytes
+    svg: bytes
+    pdf: bytes
+
+
+def picture(draw: Callable[[Figure], None]) -> Picture:
+    """What `draw` puts in a figure that is one panel wide, and so can be read on a phone."""
+    with style.context(["default", _STYLE]):
+        figure = Figure(figsize=(4.5, 3.9), layout="constrained")
+        draw(figure)
+        png, svg, pdf = io.BytesIO(), io.BytesIO(), io.BytesIO()
+        figure.savefig(png, format="png", dpi=180, metadata={"Software": None})
+        figure.set_layout_engine("none")
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None})
+    return Picture(png.getvalue(), svg.getvalue(), pdf.getvalue())
+
+
+def write_pictures(
+    folder: Path, pictures: Mapping[str, Picture], stale: Iterable[str] = ()
+) -> None:
+    """Write `pictures` into `figures/`, and delete any others that `stale` names."""
+    for name in {*pictures, *stale}:
+        for kind in _KINDS:
+            path = RunPaths(folder).figures / f"{name}.{kind}"
+            if name in pictures:
+                write_atomically(path, getattr(pictures[name], kind))
+            else:
+                path.unlink(missing_ok=True)
+
+
+def error_bar(axes: Axes, x: float, ends: Iterable[float], colour: str) -> None:
+    """An interval with caps, which show even where it is shorter than its mark."""
+    axes.plot([x, x], list(ends), "_-", color=colour, lw=0.8, ms=9, mew=0.8, zorder=1.5)
+
+
+def logarithmic(axes: Axes, which: str) -> None:
+    """Make the axis `x` or `y` logarithmic, with plain numbers."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def plot_rows(axes: Axes, points: Iterable[tuple[float, Row]], measure: str, **looks: Any) -> None:
+    """Each row's `measure` and its interval, at its place. An infinite loss is left out."""
+    scale = 1 if measure == "loss" else 100
+    drawn = [(x, row) for x, row in points if getattr(row, measure) not in (None, math.inf)]
+    values = [getattr(row, measure) * scale for _, row in drawn]
+    axes.plot([x for x, _ in drawn], values, ms=5.5, lw=1, **looks)
+    for x, row in drawn:
+        if None not in (ends := [getattr(row, f"{measure}_{end}") for end in ("low", "high")]):
+            error_bar(axes, x, [end * scale for end in ends], looks["color"])

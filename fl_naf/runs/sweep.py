@@ -1,0 +1,135 @@
+"""Read and write a sweep's folder."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fl_naf.accounting import PrivacyPlan
+from fl_naf.files import read_json, write_json
+from fl_naf.own_code import OwnCode
+from fl_naf.paths import RunPaths
+from fl_naf.runs.folder import TrainedModel
+from fl_naf.runs.settings import Settings
+from fl_naf.runs.trial import Trial
+
+FORMAT = 1
+_STORED = ("setting", "protected", "seeded", "given", "data", "environments")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One value of the setting, and what is trained for it.
+
+    Attributes
+    ----------
+    start
+        The number of its warm start, and so of its folder.
+    settings
+        Those of a run on the protected units, completed.
+    trained_by
+        The same, as they are used: scaled down for stand-ins.
+    models
+        By their names in such a run. Points that share a model store it under one name.
+    """
+
+    value: Any
+    start: int
+    settings: dict[str, Any]
+    trained_by: dict[str, Any]
+    models: dict[str, TrainedModel]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep's folder. `given` is all that the user set, but for `setting` and the seed."""
+
+    path: Path
+    setting: str
+    protected: bool
+    seeded: bool
+    given: dict[str, Any]
+    data: dict[str, Any]
+    points: tuple[Point, ...] = ()
+    environments: tuple[dict[str, str], ...] = ()
+    code: OwnCode = field(default=OwnCode(), compare=False, repr=False)
+    named: tuple[Any, ...] = field(default=(), compare=False)  # The values given just now.
+
+    @classmethod
+    def open(cls, path: Path) -> Sweep:
+        """The sweep in `path`."""
+        stored = read_json(RunPaths(path).sweep, FORMAT)
+        points = tuple(
+            Point(**point | {"models": _models(point["models"])}) for point in stored["points"]
+        )
+        stored["environments"] = tuple(stored["environments"])
+        return cls(path, **{key: stored[key] for key in _STORED}, points=points)
+
+    def save(self) -> None:
+        """Write `sweep.json`."""
+        fields = {key: getattr(self, key) for key in _STORED}
+        fields["points"] = [
+            vars(point) | {"models": {name: m.stored() for name, m in point.models.items()}}
+            for point in self.points
+        ]
+        write_json(RunPaths(self.path).sweep, {"format": FORMAT, **fields})
+
+    @property
+    def config(self) -> Settings:
+        """The first value's settings."""
+        return Settings.model_validate(self.points[0].settings)
+
+    def folder(self, start: int) -> Path:
+        """Where the models with this warm start are trained."""
+        return RunPaths(self.path).private / "starts" / str(start)
+
+    def trial(self, point: Point) -> Trial:
+        """The run of one value."""
+        first = next(other for other in self.points if other.start == point.start)
+        several = any(other.start != point.start for other in self.points)
+        return Trial(
+            *(self.folder(point.start), point.trained_by, self.seeded, self.data),
+            tuple(point.models.values()),
+            self.code_for(point.value),
+            stand_ins=not self.protected,
+            start_tag=self.tag(first) * several,
+        )
+
+    def code_for(self, value: Any) -> OwnCode:
+        """A trial's code. A varied model or tokeniser is imported only if `named`, or trusted."""
+        if self.setting not in ("model", "tokenizer"):
+            return self.code
+        own: Any = value if value in self.named else None
+        return replace(self.code, **{self.setting: own})
+
+    def tag(self, point: Point) -> str:
+        """A short name for a value, which can be part of a file's name."""
+        return value_tag(self.setting, point.value, self.points.index(point) + 1)
+
+    def dp_plans(self) -> list[PrivacyPlan]:
+        """The plan of every DP model that is trained on protected units, once for each repeat."""
+        models = {(p.start, m.name): m for p in self.points for m in p.models.values()}
+        plans = [model.plan for model in models.values() if model.plan and self.protected]
+        return plans * self.config.repeats
+
+
+def value_text(value: Any) -> str:
+    """A value as it is typed."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False).removesuffix(".0").replace("e-0", "e-")
+
+
+def value_tag(setting: str, value: Any, number: int) -> str:
+    """``clip_norm=0.1`` or, where the value could not be part of a file's name, ``value=3``."""
+    text = value_text(value)
+    if re.fullmatch(r"[a-z0-9.-]{1,24}", text):
+        return f"{setting.rpartition('.')[2]}={text}"
+    return f"value={number}"
+
+
+def _models(stored: dict[str, Any]) -> dict[str, TrainedModel]:
+    return {name: TrainedModel.from_stored(model) for name, model in stored.items()}
