@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install demo test test-slow lint bench docs
 
 install: $(READY)
 
@@ -27,6 +27,10 @@ test: lint
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -m slow
+
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
+	@echo The manual is build/docs/index.html
 
 bench: $(READY)
 	$(BIN)/python experiments/speed/run.py --device $(DEVICE)

@@ -7,6 +7,7 @@ import torch
 from fl_naf.accounting import PrivacyPlan
 from fl_naf.data import prepare
 from fl_naf.files import write_arrays, write_json
+from fl_naf.models import PRESETS
 from fl_naf.runs.folder import Run, TrainedModel
 
 WORDS = ["heron", "wades", "through", "reeds", "slowly", "at", "dusk", "and", "the", "marsh"]
@@ -31,7 +32,7 @@ def make_run(folder, corpus, names=EVERY_MODEL, **settings):
     general |= {"test_units": 6, "epsilon": epsilons, "delta": 1e-6, "dp": {"cohort": 10}}
     run = Run(folder, general | settings, False, corpus.summary, tuple(map(describe, names)))
     run.save()
-    corpus.vocabulary(4000).save(run.paths.vocabulary)
+    corpus.vocabulary(PRESETS["small"].words).save(run.paths.vocabulary)
     source = {"format": 1, "corpus": str(corpus.path), "fingerprint": corpus.fingerprint}
     write_json(run.paths.source, source)
     for seed, name in enumerate(names):

@@ -153,6 +153,8 @@ def _result_class(function):
     hint = function.__annotations__.get("return")
     if isinstance(hint, str):
         hint = inspect.unwrap(function).__globals__.get(hint)
+    if inspect.isclass(hint) and issubclass(hint, list):  # `Rows` is a `list[Row]`.
+        (hint,) = hint.__orig_bases__
     for cls in (hint, *typing.get_args(hint)):
         if inspect.isclass(cls) and cls.__module__.startswith("fl_naf"):
             return cls

@@ -158,6 +158,14 @@ class PrivacyPlan:
         gap, turns
             For "blt": the fewest rounds from one of a unit's turns to its next, and the most
             turns. By default, ``population // cohort``, and all that the gap allows.
+
+        Examples
+        --------
+        >>> plan = PrivacyPlan.calibrate(
+        ...     epsilon=8, population=1000, cohort=1000, rounds=1, clip_norm=1.0, delta=1e-6
+        ... )
+        >>> round(plan.noise_multiplier, 3), round(plan.guarantee(group=2).k_max, 2)
+        (0.653, 18.65)
         """
         from fl_naf.accounting.banded import BYTES_PER_VALUE, banded_plan
         from fl_naf.accounting.blt import blt_plan

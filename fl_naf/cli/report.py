@@ -54,7 +54,7 @@ def report(
         print_ending(out, rows, differences(run), details)
     elif is_strategy_folder(folder):
         write_ledger_report(folder, ledgers := [row for row, _ in ledger_rows(folder)])
-        print_ending(folder, ledgers, [], details)
+        print_ending(folder, ledgers, [], details or all(row.loss is None for row in ledgers))
     elif RunPaths(folder).sweep.exists():
         write_sweep_report(sweep := Sweep.open(folder))
         print_sweep(sweep, details)

@@ -1,6 +1,7 @@
 """Open a run folder: begin a run, or find what was decided before and let it grow."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 from fl_naf import progress
 from fl_naf.comparison import defaults, model_choice
 from fl_naf.comparison.config import merge
+from fl_naf.comparison.dropping import drop, must_stay, repeats_after
 from fl_naf.comparison.planning import plan_models, settle, sizes
 from fl_naf.comparison.source import find_corpus
-from fl_naf.data import Corpus
 from fl_naf.errors import InputError, describe_differences
 from fl_naf.files import read_json, write_json
 from fl_naf.own_code import OwnCode, name_of
@@ -22,7 +23,7 @@ from fl_naf.runs.settings import METHODS, Settings, flattened
 
 # These change where the work is done, or what is measured afterwards, but no model.
 CHANGEABLE = {"runtime", "workers", "device", "kappa", "span", "test_units", "test_sentences"}
-# These add models, and change none. A run never loses one, as its ε stays spent.
+# These add models, and change none. A run never loses one that it has begun.
 _GROWING = {"methods", "repeats", "epsilon", "control"}
 
 
@@ -37,7 +38,8 @@ def open_run(data: Any, out: Path, given: dict[str, Any]) -> Run:
         settings, family = settle(corpus, given, out, code)
         models = plan_models(corpus, settings, family)
         run = Run(out, settings.model_dump(), seed is not None, corpus.summary, models, code)
-        write_json(run.paths.source, {"format": FORMAT, **source, "seed": seed})
+        tables = {name: given.get(name, {}) for name in METHODS}
+        write_json(run.paths.source, {"format": FORMAT, **source, "seed": seed, "tables": tables})
     if given.get("epsilon") and not run.names("dp-fedavg"):
         warnings.warn("epsilon is set, but methods leaves out dp.", stacklevel=1)
     run.save()
@@ -79,47 +81,50 @@ def refuse_changes(
 def _resume(data: Any, run: Run, given: dict[str, Any], seed: int | None) -> Run:
     stored = stored_source(run.path)
     settings = Settings.model_validate(merge(run.settings, given) | _grown(run, given))
-    idle = {*METHODS} - {model.table for model in run.models}
-    free = CHANGEABLE | _GROWING | idle
+    # Until a model is trained by a table, it is as open as in a new run. An older folder has not
+    # recorded which of its keys were the user's.
+    idle = {*METHODS} - {m.table for m in run.models} if "tables" in stored else set()
+    free = CHANGEABLE | _GROWING | idle | ({"shards"} if "safe" in idle else set())
     before, after = (flattened(each.model_dump(), free) for each in (run.config, settings))
     refuse_changes(run.path, describe_differences(before, after), seed, stored)
     corpus, source = find_corpus(data, run.path, stored, settings.model_dump())
     progress.say(f"Resuming {run.path}")
-    changed = {name for name in idle if getattr(settings, name) != getattr(run.config, name)}
-    settings, models = _completed_afresh(settings, given, changed, corpus), run.models
-    if any(getattr(settings, key) != getattr(run.config, key) for key in _GROWING - {"repeats"}):
+
+    grown = replace(run, settings=settings.model_dump())
+    if flattened(grown.settings, CHANGEABLE) != flattened(run.config.model_dump(), CHANGEABLE):
+        if idle:
+            tables = {name: stored["tables"][name] | given.get(name, {}) for name in idle}
+            source["tables"] = stored["tables"] | tables
+            settings = defaults.complete(
+                grown.settings | tables, sizes(corpus, settings.population)
+            )
         defaults.check(settings)
         models = plan_models(corpus, settings, run.family, run.models)
-    grown = replace(run, settings=settings.model_dump(), models=models)
-    if run.seeded and Removals.of(run).units and len(dp_plans(grown)) > len(dp_plans(run)):
+        grown = replace(run, settings=settings.model_dump(), models=models)
+    if run.seeded and Removals.of(run).units and Counter(dp_plans(grown)) - Counter(dp_plans(run)):
         raise InputError(
             f"{run.path} has the seed of the run that `forget` made it from, so a new DP model "
             "could have the same noise as one of that run's. Train it in another --out."
         )
-    if added := [model.name for model in models if model not in run.models]:
+    drop(run, [model for model in run.models if model not in grown.models])
+    if added := [model.name for model in grown.models if model not in run.models]:
         progress.say(f"Adding {', '.join(added)}")
     write_json(run.paths.source, {**stored, **source})
     return grown
 
 
 def _grown(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the run has, together with what is asked for."""
-    has = run.config
-    known = {f"{epsilon:g}": epsilon for epsilon in has.trained_epsilons}
-    new = [epsilon for epsilon in given.get("epsilon", has.epsilon) if f"{epsilon:g}" not in known]
+    """What is asked for, together with what the run has begun to train."""
+    if not given.keys() & _GROWING:
+        return {}
+    has, begun = run.config, [model for model in run.models if must_stay(run, model)]
+    names, asked = {model.name for model in begun}, has.model_dump() | dict(given)
+    epsilons = {f"{epsilon:g}": epsilon for epsilon in asked["epsilon"]}
+    epsilons |= {f"{e:g}": e for e in has.epsilon if f"dp-eps{e:g}" in names}
+    unchanged = {*epsilons.values()} == {*has.epsilon}
     return {
-        "epsilon": sorted([*known.values(), *new]) if known and new else [*known.values(), *new],
-        "methods": [*has.methods, *given.get("methods", ())],
-        "repeats": max(has.repeats, given.get("repeats", 1)),
-        "control": has.control or given.get("control", False),
+        "epsilon": has.epsilon if unchanged else sorted(epsilons.values()),
+        "methods": [*asked["methods"], *(m.table for m in begun if m.method != "public")],
+        "repeats": repeats_after([run], given.get("repeats")),
+        "control": asked["control"] or "control" in names,
     }
-
-
-def _completed_afresh(
-    settings: Settings, given: Mapping[str, Any], tables: set[str], corpus: Corpus
-) -> Settings:
-    """`settings`, in which these tables, which no model uses yet, are as in a new run."""
-    if not tables:
-        return settings
-    asked = settings.model_dump() | {name: given[name] for name in tables}
-    return defaults.complete(asked, sizes(corpus, settings.population))

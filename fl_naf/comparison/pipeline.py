@@ -53,7 +53,14 @@ def compare(
         and can be resumed.
     **settings
         Keys of the config, which they override. `model` may also be a function that builds an
-        `nn.Module`, and `tokenizer` a tokeniser itself.
+        `nn.Module`, and `tokenizer` a tokeniser itself. A key of a table may be given as
+        ``dp={"rounds": 9}`` or as ``**{"dp.rounds": 9}``.
+
+    Examples
+    --------
+    >>> rows = compare("posts.csv", "runs/dp-only", methods="dp", epsilon=[2, 8], repeats=2)
+    >>> [(row.name, row.repeats) for row in rows]
+    [('public', 2), ('dp-eps2', 2), ('dp-eps8', 2)]
     """
     with _trained(data, Path(out), read_settings(config, settings), grid, callback) as run:
         evaluate(run, device=str(usable_device(run.config.device)))

@@ -12,6 +12,7 @@ from fl_naf.accounting import PrivacyPlan
 from fl_naf.comparison import defaults, model_choice
 from fl_naf.comparison.public_text import split_public
 from fl_naf.data import Corpus
+from fl_naf.data.stand_ins import StandIns
 from fl_naf.errors import InputError
 from fl_naf.files import read_json
 from fl_naf.models import Family
@@ -29,9 +30,12 @@ def stored_seed(run: Run) -> int | None:
 
 
 def settle(
-    corpus: Corpus, given: Mapping[str, Any], folder: Path, code: OwnCode
+    corpus: Corpus, given: Mapping[str, Any], folder: Path, code: OwnCode, stand_ins: bool = False
 ) -> tuple[Settings, Family]:
-    """Every setting of a new run, and its family, whose files are written into `folder`."""
+    """Every setting of a new run, and its family, whose files are written into `folder`.
+
+    With `stand_ins`, no protected unit's text is read.
+    """
     given, asked = dict(given), Settings.model_validate(given)
     for warning in corpus.summary["warnings"]:
         if asked.uses_words or "vocabulary" not in warning:  # Other models bring their own.
@@ -40,7 +44,9 @@ def settle(
     check_text(corpus, asked)
     family = new_family(asked, corpus, folder, code)
     if asked.tokenizer:
-        model_choice.try_tokenizer(family, corpus, asked.max_sentences)
+        model_choice.try_tokenizer(
+            family, StandIns(corpus) if stand_ins else corpus, asked.max_sentences
+        )
     if asked.own_code and asked.pretrained is None:
         given["pretrained"] = model_choice.is_pretrained(family, corpus)
     settings = defaults.complete(given, counted)

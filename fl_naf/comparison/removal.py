@@ -134,6 +134,8 @@ def _begin(run: Run, removed: dict[str, Split], kept: list[str], out: Path, dige
                 _copy_models(before, after, kept, corpus)
         source: dict[str, Any] = {"corpus": RunPaths(Path()).corpus.as_posix(), "signature": None}
         source |= {"fingerprint": corpus.fingerprint, "seed": seed, "forget": digest}
+        if tables := files.read_json(run.paths.source, FORMAT).get("tables"):
+            source["tables"] = tables
         files.write_json(new.paths.source, {"format": FORMAT, **source})
         new.save()
 

@@ -84,12 +84,14 @@ def _unfinished(runs: Sequence[Run]) -> Jobs:
         for model in run.models:
             if model.name in listed and paths.model(model.name).exists():
                 continue
-            if model.plan and model.name in listed and not paths.checkpoint(model.name).exists():
-                raise InputError(
-                    f"{model.name} was finished, and is gone from {paths.training} with its "
-                    "ledger. Training it again would be a second release. Restore it, or choose "
-                    "another --out."
-                )
+            if model.plan and model.name in listed:
+                checkpoint = Store(paths.training).load_checkpoint(model.name)
+                if not checkpoint or checkpoint[1]["completed"] < model.rounds:
+                    raise InputError(
+                        f"{model.name} was finished, but its ledger in {paths.training} is gone or "
+                        "is an older one. Training it again would be a second release. Restore the "
+                        "newest private/, or choose another --out."
+                    )
             jobs.setdefault(model.name, (run, model))
     return jobs
 

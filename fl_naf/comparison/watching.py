@@ -1,6 +1,7 @@
 """Training as it goes: to a callback, to `curves.csv` and to TensorBoard.
 
-All three are given `CurvePoint`s and nothing else, so no secret can reach them.
+All three are given `CurvePoint`s and nothing else. The two files keep neither the time nor the
+order in which those came, since how long a round takes tells of its cohort.
 """
 
 import csv
@@ -24,7 +25,8 @@ from fl_naf.runs.trial import Trial, has_stand_ins
 class CurvePoint:
     """Where one model stands, after a round has been committed.
 
-    It holds no unit's name or text, no cohort or its size, and no seed.
+    It holds no unit's name or text, no cohort or its size, and no seed. *When* it comes tells of
+    the cohort's size, so keep a log's timestamps private for a sampled DP model that you release.
 
     Attributes
     ----------
@@ -73,10 +75,8 @@ def check_watchers(callback: object, tensorboard: bool) -> None:
 def watching(
     out: Path, runs: Sequence[Run], callback: Callback | None, tensorboard: bool
 ) -> Iterator[Callback]:
-    """Yield what training calls. At the end, `curves.csv` has each point of `runs` once."""
+    """Yield what training calls. At the end, `curves.csv` holds the curves of `runs` alone."""
     paths = RunPaths(out)
-    if not paths.live_curves.exists():
-        write_atomically(paths.live_curves, _table(_finished(runs)))
     with ExitStack() as stack:
         board = stack.enter_context(closing(_Board(paths.tensorboard))) if tensorboard else None
         if board:
@@ -84,15 +84,14 @@ def watching(
 
         def watch(point: CurvePoint) -> None:
             if point.loss is not None:
-                with paths.live_curves.open("a", encoding="utf-8", newline="") as file:
-                    csv.writer(file, lineterminator="\n").writerow(astuple(point))
+                _write(paths.live_curves, [*_read(paths.live_curves), astuple(point)])
                 if board:
                     board.add(point)
             if callback:
                 callback(point)
 
         yield watch
-    write_atomically(paths.live_curves, _table(_finished(runs)))
+    _write(paths.live_curves, map(astuple, _finished(runs)))
 
 
 def _finished(runs: Sequence[Run]) -> list[CurvePoint]:
@@ -106,11 +105,17 @@ def _finished(runs: Sequence[Run]) -> list[CurvePoint]:
     return list(dict.fromkeys(points))  # Trials share models.
 
 
-def _table(points: Iterable[CurvePoint]) -> str:
-    text = io.StringIO()
-    header = [field.name for field in fields(CurvePoint)]
-    csv.writer(text, lineterminator="\n").writerows([header, *map(astuple, points)])
-    return text.getvalue()
+def _read(file: Path) -> list[list[str]]:
+    lines = file.read_text("utf-8", "replace").splitlines()[1:] if file.exists() else []
+    return [line for line in csv.reader(lines) if len(line) > 3 and "".join(line[1:3]).isdecimal()]
+
+
+def _write(file: Path, lines: Iterable[Sequence[Any]]) -> None:
+    """In a fixed order: which model's round ended first would tell of the cohorts."""
+    newest = {(int(line[1] or 0), line[0], int(line[2] or 0)): line for line in lines}
+    text, header = io.StringIO(), [field.name for field in fields(CurvePoint)]
+    csv.writer(text, lineterminator="\n").writerows([header, *(newest[k] for k in sorted(newest))])
+    write_atomically(file, text.getvalue())
 
 
 class _Board:

@@ -39,7 +39,12 @@ _MEASURED_K = ("k_max", "k_max_p99", "k_max_worst", "k_kl")
 
 def read_results(run: Run) -> dict[str, Any]:
     """The run's `results.json`, or the mean of its repeats', if they cover the run's models."""
-    return pooled_results([_read_repeat(repeat) for repeat in run.repeats()])
+    each = [_read_repeat(repeat) for repeat in run.repeats()]
+    if len({(*one["decoders"], one["test"]["units"], one["test"]["tokens"]) for one in each}) > 1:
+        raise InputError(
+            f"The repeats of {run.path} were not scored alike. `fl-naf report` mends that."
+        )
+    return pooled_results(each)
 
 
 def _read_repeat(run: Run) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from fl_naf.report.layout import Table
 from fl_naf.report.wording import printable
 
 # LaTeX makes \@nodocument \relax at \begin{document}, so these lines do nothing in a paper.
-_BEGIN = r"""% Compile this file, or \input it. It needs \usepackage{booktabs},
+_BEGIN = r"""% Compile this file, or input it in a paper. It needs \usepackage{booktabs},
 % and fontenc for any letters that LaTeX's default lacks.
 \expandafter\ifx\csname @nodocument\endcsname\relax \def\flnafend{}\else
 \documentclass{article}\usepackage{booktabs}\pagestyle{empty}

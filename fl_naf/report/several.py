@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -94,8 +95,13 @@ def in_run(row: Row, run: str) -> Row:
 def with_shared_total(rows: Iterable[Row], folders: Iterable[Path]) -> list[Row]:
     """`rows` with what the DP models of all `folders` spend, or no total if a plan is not known."""
     each = list(map(_plans, folders))
+    if each == [None]:  # A lone table.json keeps the total that it was stored with.
+        return list(rows)
     rows = [replace(row, total_models=None, total_epsilon=None, total_delta=None) for row in rows]
-    return rows if None in each else with_total(rows, [p for plans in each for p in plans or ()])
+    if None in each:
+        warnings.warn("The DP models' ε add up, and a total needs every run.json.", stacklevel=1)
+        return rows
+    return with_total(rows, [plan for plans in each for plan in plans or ()])
 
 
 def _plans(folder: Path) -> list[PrivacyPlan] | None:

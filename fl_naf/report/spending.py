@@ -30,7 +30,7 @@ def with_total(rows: Iterable[Row], plans: Sequence[PrivacyPlan]) -> list[Row]:
     total = together(plans)
     return [
         replace(row, total_models=len(plans), total_epsilon=total.epsilon, total_delta=total.delta)
-        if row.method == "dp-fedavg"
+        if row.method == "dp-fedavg" and row.simulated_epsilon is None
         else row
         for row in rows
     ]

@@ -23,6 +23,7 @@ from fl_naf.report.wording import count, fixed, how_often, label, round_up, scie
 from fl_naf.runs.caveats import public_caveat
 from fl_naf.runs.sweep import FORMAT, Point, Sweep, value_text
 
+_ROUGH_COHORT = 10
 _STAND_INS = (
     "Trained and scored on stand-ins from the public units, so no row is a guarantee, and no loss "
     "is that of a full run. A DP row has the noise that its ε would put on the mean update."
@@ -32,15 +33,20 @@ _STAND_INS = (
 def cost(sweep: Sweep) -> str:
     """What the sweep spends."""
     if not sweep.protected:
-        return "Public units stand in for the protected ones, so this sweep spends no ε."
+        free = "Public units stand in for the protected ones, so this sweep spends no ε."
+        cohorts = [m.plan.cohort for p in sweep.points for m in p.models.values() if m.plan]
+        if (least := min(cohorts, default=math.inf)) < _ROUGH_COHORT:
+            free += f" A DP cohort comes to only {least:.2g} of them, so it is a rough guide."
+        return free
     chosen = "A setting chosen by a model without noise is outside every guarantee."
     if not (plans := sweep.dp_plans()):
         return f"This sweep trains on the protected units, without noise. {chosen}"
     total = together(plans)
+    seed = ", if its seed is secret and serves no other run" * sweep.seeded
     spent = (
         f"This sweep trains {count(len(plans), 'DP model')} on the protected units, and SPENDS "
         f"ε = {round_up(total.epsilon, 3)} at δ = {scientific(total.delta)}"
-        f"{', if its seed stays secret' * sweep.seeded}. A model that you then train with the "
+        f"{seed}. A model that you then train with the "
         "value you choose adds its own."
     )
     return spent if sweep.config.methods == ["dp"] else f"{spent} {chosen}"
@@ -58,9 +64,9 @@ class SweepFindings:
     def read(cls, sweep: Sweep) -> SweepFindings:
         """Those of a sweep that has been scored."""
         file = RunPaths(sweep.path).results
-        results = read_json(file, FORMAT) if file.exists() else {"rows": {}}
-        points = {row["point"] for row in results["rows"].values()} - {None}
-        if len(points) != len(sweep.points) or len(results["samples"][0]) != sweep.config.repeats:
+        results = read_json(file, FORMAT) if file.exists() else {}
+        values = [point.value for point in sweep.points]
+        if results.get("values") != values or len(results["samples"][0]) != sweep.config.repeats:
             raise InputError(f"{sweep.path} is not finished. Repeat its `fl-naf sweep`.")
         return cls(sweep, results["rows"], list(map(pooled_sample, results["samples"])))
 
@@ -97,15 +103,18 @@ class SweepFindings:
         return [*each, f"{self._algorithms()} {how_often(self.sweep.config.repeats)}".strip()]
 
     def _algorithms(self) -> str:
-        """What the varied table is trained by, which a setting can change unasked."""
-        table, _, key = self.sweep.setting.partition(".")
-        if key in ("", "algorithm"):
-            return ""
-        used = {value_text(p.value): p.settings[table]["algorithm"] for p in self.sweep.points}
-        if len({*used.values()}) == 1:
-            return f"{table}.algorithm is {next(iter(used.values()))}."
-        each = ", ".join(f"{algorithm} at {value}" for value, algorithm in used.items())
-        return f"THE ALGORITHM CHANGES TOO: {each}. Set {table}.algorithm to hold it."
+        """What the varied table is trained by, and any algorithm that changes unasked."""
+        sweep, found = self.sweep, []
+        for table in dict.fromkeys(m.table for p in sweep.points for m in p.models.values()):
+            used = {value_text(p.value): p.settings[table]["algorithm"] for p in sweep.points}
+            if sweep.setting == (key := f"{table}.algorithm"):
+                continue
+            if len({*used.values()}) > 1:
+                each = ", ".join(f"{algorithm} at {value}" for value, algorithm in used.items())
+                found.append(f"THE ALGORITHM CHANGES TOO: {each}. Set {key} to hold it.")
+            elif sweep.setting.startswith(f"{table}."):
+                found.append(f"{key} is {next(iter(used.values()))}.")
+        return " ".join(found)
 
     def _standing(self, name: str, rows: list[Row]) -> Iterator[str]:
         def values(rank: str) -> list[str]:
@@ -119,6 +128,8 @@ class SweepFindings:
         yield f"{name}: {self.sweep.setting} = {value} had the least loss, {fixed(best.loss)}."
         if close:
             yield f"It cannot be told apart from {' or '.join(close)}."
+        elif self.sweep.setting in ("epsilon", "delta"):
+            yield "A larger value is a weaker guarantee."
         elif isinstance(best.value, Real) and best in (rows[0], rows[-1]):
             yield "That is an end of the range, so try beyond it."
         if "public" in (sample := self.samples[0])["scores"] and not is_clearly_behind(

@@ -34,6 +34,9 @@ class Trial(Run):
         paths.preconditioner = paths.preconditioner.with_stem(
             " ".join(["preconditioner", *filter(None, tags[:1])])
         )
+        # Outside private/, it shows what was finished even if an older private/ is put back.
+        outside = self.path.parents[2] / "curves" / self.path.name
+        paths.curves = RunPaths(outside, self.number).curves
         return paths
 
     def corpus(self) -> Corpus:

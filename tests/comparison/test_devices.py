@@ -35,11 +35,14 @@ def test_there_is_one_host_for_each_gpu(
         seen["threads"] = torch.get_num_threads()
 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: f"Pretended {gpu}")
     monkeypatch.setattr(training, "make_client_app", client_app)
     monkeypatch.setattr(laying_out, "train_models", train_models)
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(2)
-    train(records(), tmp_path, epsilon=[], cohort=2, **given)
+    run = train(records(), tmp_path, epsilon=[], cohort=2, **given)
+    on_gpus = gpus if device == "auto" else device != "cpu"
+    assert run.environments[0]["device"].count("Pretended") == on_gpus
     processes, threads_left = (0, 2) if in_process else (hosts, 1)
     assert list(seen.values()) == [device, hosts, processes, threads_left]

@@ -24,14 +24,14 @@ EXPORTED = {
     "naf_from_opacus naf_from_zcdp BandedPlan BLTPlan",
     ".audit": "audit_canary estimate_kl measure_repetition train_with_copies examine_passage",
     ".clients": "make_client_app",
-    ".comparison": "compare train forget score_models",
+    ".comparison": "compare train forget score_models sweep CurvePoint",
     ".comparison.flower_app": "client_app server_app",
     ".data": "Corpus Vocabulary prepare read_text",
     ".decoding": "METHODS Combined Decoder Generation Method Paths cp_delta cp_kappa project Span",
     ".decoding.huggingface": "ProtectedLogitsProcessor protected_generate",
     ".models": "PRESETS CachedLSTM CachedTransformer Cursor Family NextTokenModel Preset WordLSTM "
     "load_family load_model",
-    ".report": "Row read_rows render write_report",
+    ".report": "Row read_rows render write_report Rows side_by_side",
     ".runs": "Models Run export",
     ".simulation": "LocalGrid offline_environment",
     ".strategies": "DPFedAvg HostError Parallel Roster SafeModels ServerOptimizer UnitFedAvg "

@@ -96,7 +96,7 @@ def test_a_lead_within_its_interval_is_not_crowned(run):
     found = answer(findings)
     assert found.best.row.name == "public"
     assert "no method does clearly better than public text alone" in found.headline
-    assert "lower by 0.010, no more than the choice of test units explains" in found.paragraphs[2]
+    assert "lower by 0.010, no more than the choice of test units explains" in found.evidence
     assert {choice.row.name for choice in overview(findings)[1][math.inf]} == {"public"}
     verdicts = {row.name: row.against_public for row in findings.rows}
     assert [verdicts[name] for name in ("dp-eps8", "dp-eps2", "cp-delta-max", "public")] == [
@@ -198,7 +198,7 @@ def test_the_page_is_one_file_with_every_figure(run):
     text = (run.path / "report.html").read_text(encoding="utf-8")
     page = html.fromstring(text)
     assert [source[:10] for source in page.xpath("//@src")] == ["data:image"] * len(NAMES)
-    assert {link[1:] for link in page.xpath("//@href")} == set(page.xpath("//h2/@id"))
+    assert page.xpath("//@href") == []
     assert "1,000 generated tokens" in page.xpath("//h1")[0].text
     assert UNIT_PREFIX not in text
     assert str(run.path) not in text

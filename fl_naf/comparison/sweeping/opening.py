@@ -11,6 +11,7 @@ from typing import Any
 from fl_naf import files, progress
 from fl_naf.comparison import model_choice
 from fl_naf.comparison.config import FOR_ALL, SETTING_NAMES, merge, read_settings
+from fl_naf.comparison.dropping import drop, must_stay, repeats_after
 from fl_naf.comparison.opening import (
     CHANGEABLE,
     refuse_changes,
@@ -20,17 +21,20 @@ from fl_naf.comparison.opening import (
 from fl_naf.comparison.planning import plan_models, settle
 from fl_naf.comparison.source import READING, find_corpus
 from fl_naf.comparison.sweeping.scaling import scaled
+from fl_naf.comparison.training import is_trained
 from fl_naf.data import Corpus
 from fl_naf.errors import InputError, describe_differences
 from fl_naf.paths import RunPaths
 from fl_naf.runs.folder import FORMAT, TrainedModel
 from fl_naf.runs.settings import Settings, flattened
 from fl_naf.runs.sweep import Point, Sweep, value_tag, value_text
+from fl_naf.runs.trial import Trial
 
 _FREE = CHANGEABLE | {"repeats"}
 _FIXED = {*_FREE, *READING, "public_source", "methods", "control"}
 _FIXED |= {"seed", "trust_code", "tensorboard"}
-_SHAPING_THE_START = ("model", "tokenizer", "tokens", "initial_weights", "warm_start", "public")
+_NOT_POOLED = {"cohort", "client_lr", "local_epochs", "token_power"}
+_SHAPING_THE_START = ("model", "tokenizer", "tokens", "initial_weights", "warm_start")
 
 
 def open_sweep(
@@ -49,13 +53,13 @@ def open_sweep(
         sweep, stored = Sweep.open(out), stored_source(out)
         values = _checked(setting or sweep.setting, values)
         refuse_changes(out, _differences(sweep, setting, given, protected), seed, stored)
-        sweep = _with_free_settings(sweep, given)
+        sweep, dropped = _without_untrained(_with_free_settings(sweep, given), values)
         corpus, source = find_corpus(data, out, stored, sweep.points[0].settings)
         progress.say(f"Resuming {out}")
     else:
         if setting is None or len(values := _checked(setting, values)) < 2:
             raise InputError("A sweep needs a setting and two or more values: --vary KEY=A,B.")
-        stored = {"format": FORMAT, "seed": seed}
+        stored, dropped = {"format": FORMAT, "seed": seed}, []
         corpus, source = find_corpus(data, out, None, given)
         sweep = Sweep(out, setting, protected, seed is not None, given, corpus.summary)
     sweep = replace(sweep, code=code, named=tuple(values))
@@ -65,6 +69,12 @@ def open_sweep(
             sweep = replace(sweep, points=(*sweep.points, _point(sweep, value, corpus)))
     if len({(p.start, *(m.name for m in p.models.values())) for p in sweep.points}) == 1:
         raise InputError(f"These values of {sweep.setting} change no model that is trained.")
+    for point in sweep.points:  # Refuses now if it needs code that is not trusted.
+        trial = sweep.trial(point)
+        if not is_trained(trial):
+            trial.family  # noqa: B018
+    for trial, models in dropped:
+        drop(trial, models)
     files.write_json(RunPaths(out).source, stored | source)
     for folder in {sweep.folder(point.start) for point in sweep.points}:
         files.make_private(folder)
@@ -109,12 +119,28 @@ def _differences(
 
 def _with_free_settings(sweep: Sweep, given: Mapping[str, Any]) -> Sweep:
     free = {key: given[key] for key in given.keys() & _FREE}
-    free["repeats"] = max(sweep.config.repeats, given.get("repeats", 1))
+    free["repeats"] = repeats_after(list(map(sweep.trial, sweep.points)), given.get("repeats"))
     points = (
         replace(point, settings=point.settings | free, trained_by=point.trained_by | free)
         for point in sweep.points
     )
     return replace(sweep, given=sweep.given | free, points=tuple(points))
+
+
+def _without_untrained(
+    sweep: Sweep, values: Sequence[Any]
+) -> tuple[Sweep, list[tuple[Trial, list[TrainedModel]]]]:
+    """`sweep` without its newest values, if they are untrained and `values` leaves them out."""
+    dropped = []
+    while values and sweep.points[1:] and (last := sweep.points[-1]).value not in values:
+        trial, others = sweep.trial(last), sweep.points[:-1]
+        shared = [m for p in others if p.start == last.start for m in p.models.values()]
+        own = [model for model in trial.models if model not in shared]
+        if not own or any(must_stay(trial, model) for model in own if model.method != "public"):
+            break
+        dropped.append((trial, own))
+        sweep = replace(sweep, points=others)
+    return sweep, dropped
 
 
 def _point(sweep: Sweep, value: Any, corpus: Corpus) -> Point:
@@ -129,7 +155,7 @@ def _point(sweep: Sweep, value: Any, corpus: Corpus) -> Point:
     model_choice.check_choice(Settings.model_validate(given), code)
     shutil.rmtree(folder, ignore_errors=True)  # Left by a start that was refused.
     folder.mkdir(parents=True)
-    settings, family = settle(corpus, given, folder, code)
+    settings, family = settle(corpus, given, folder, code, not sweep.protected)
     models = plan_models(corpus, settings, family)
     used, models = (settings, models) if sweep.protected else scaled(corpus, settings, models)
     for point in sweep.points:
@@ -142,8 +168,12 @@ def _point(sweep: Sweep, value: Any, corpus: Corpus) -> Point:
 
 def _start_of(settings: Mapping[str, Any]) -> list[Any]:
     """All that shapes the warm start."""
-    federated = settings["public"]["algorithm"] != "pooled" and settings["warm_start"]
-    return [*(settings[key] for key in _SHAPING_THE_START), federated and settings["max_sentences"]]
+    shape, table = [settings[key] for key in _SHAPING_THE_START], settings["public"]
+    if not settings["warm_start"]:
+        return shape
+    if table["algorithm"] == "pooled":
+        return [*shape, {key: table[key] for key in table.keys() - _NOT_POOLED}]
+    return [*shape, table, settings["max_sentences"]]
 
 
 def _named(sweep: Sweep, new: Point, model: TrainedModel) -> TrainedModel:

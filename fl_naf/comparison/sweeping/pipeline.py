@@ -49,6 +49,12 @@ def sweep(
     protected
         Train on the protected units, so that every DP model spends its ε. By default, public units
         stand in for them, with as much noise on the mean update, and nothing is spent.
+
+    Examples
+    --------
+    >>> rows = sweep("posts.csv", "runs/clips", "dp.clip_norm", [0.1, 1], methods="dp", epsilon=8)
+    >>> [row.name for row in rows]
+    ['public', '0.1/dp-eps8', '1/dp-eps8']
     """
     out, given = Path(out), read_settings(config, settings)
     tensorboard = given.pop("tensorboard", False)

@@ -1,5 +1,6 @@
 """A run's training, cut down to the stand-ins, with as much noise on the mean update."""
 
+import math
 from dataclasses import replace
 
 from fl_naf.comparison.public_text import split_public
@@ -8,6 +9,7 @@ from fl_naf.data.stand_ins import StandIns
 from fl_naf.errors import InputError
 from fl_naf.runs.folder import TrainedModel
 from fl_naf.runs.settings import Settings
+from fl_naf.units import shard_of
 
 _FEWEST = {"train": 20, "public": 5, "test": 2}
 
@@ -28,6 +30,9 @@ def scaled(
             "have text. Give more with --public, or spend privacy with --protected."
         )
     units = len(stand_ins.units("train"))
+    filled = {shard_of(u, settings.shards) for u in stand_ins.units("train") if settings.shards}
+    if len(filled) < settings.trained_shards:
+        raise InputError(f"The {units:,} stand-ins cannot fill {settings.shards:,} shards.")
     share = min(units / len(corpus.units("train")), 1)
     tables = settings.model_dump()
     for name in ("unprotected", "safe"):
@@ -38,10 +43,12 @@ def scaled(
 
     def shrunk(model: TrainedModel) -> TrainedModel:
         if plan := model.plan:
-            cohort = max(model.cohort * min(units, plan.population) // plan.population, 1)
+            # Rounded down, as banded noise's classes may be used up to the last unit.
+            exact = int(1024 * plan.cohort) * min(units, plan.population) // plan.population / 1024
+            cohort = max(round(exact), 1) if plan.kind == "blt" else max(exact, 1 / 1024)
             noise = plan.noise_multiplier * cohort / plan.cohort
             plan = replace(plan, population=units, cohort=cohort, noise_multiplier=noise)
-            return replace(model, cohort=cohort, plan=plan)
+            return replace(model, cohort=math.ceil(cohort), plan=plan)
         if model.method == "public":
             return replace(model, cohort=min(model.cohort, len(split_public(stand_ins)[0])))
         return replace(model, **{key: tables[model.table][key] for key in ("cohort", "rounds")})

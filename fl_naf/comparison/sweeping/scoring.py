@@ -33,14 +33,20 @@ class _Source:
 
 
 def evaluate_sweep(sweep: Sweep, device: torch.device) -> None:
-    """Write `results.json`, unless it is of these very values, repeats and test units.
+    """Write `results.json`, unless it is of these very models and test units.
 
-    It has `rows`, each with its method and the number of its value, and `samples`: for each
-    vocabulary, one `test` of a run's results for each repeat.
+    It has `values`; `rows`, each with its method and the number of its value; and `samples`: for
+    each vocabulary, one `test` of a run's results for each repeat.
     """
     config, file = sweep.config, RunPaths(sweep.path).results
-    about = [[point.value for point in sweep.points], config.repeats, config.test_units]
-    basis = hashlib.sha256(json.dumps([*about, config.test_sentences]).encode()).hexdigest()
+    values = [point.value for point in sweep.points]
+    digest = hashlib.sha256(json.dumps([values, config.test_units, config.test_sentences]).encode())
+    for point in sweep.points:
+        for trial in sweep.trial(point).repeats():
+            for model in trial.models:
+                with trial.model_file(model.name).open("rb") as stored:
+                    digest.update(hashlib.file_digest(stored, "sha256").digest())
+    basis = digest.hexdigest()
     with suppress(InputError):
         if read_json(file, FORMAT).get("basis") == basis:
             return
@@ -60,7 +66,10 @@ def evaluate_sweep(sweep: Sweep, device: torch.device) -> None:
         name: {"method": method, "point": sweep.points.index(point) if "/" in name else None}
         for name, (point, method, _) in rows.items()
     }
-    write_json(file, {"format": FORMAT, "basis": basis, "rows": listed, "samples": samples})
+    write_json(
+        file,
+        {"format": FORMAT, "basis": basis, "values": values, "rows": listed, "samples": samples},
+    )
 
 
 def _rows(sweep: Sweep) -> Iterator[tuple[str, tuple[Point, str, _Source]]]:
