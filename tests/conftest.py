@@ -28,6 +28,17 @@ def pytest_runtest_setup(item):
             pytest.skip("no GPU")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _rendering(request):
+    """Figures are always drawn. Rendering takes seconds, and is for modules marked `pictures`."""
+    from fl_naf.report import drawing
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("pictures"):
+            patch.setattr(drawing, "_rendered", lambda figure: drawing.Picture(b"", b"", b""))
+        yield
+
+
 @pytest.fixture
 def fl_naf(monkeypatch, capsys):
     """Run a command, check its exit status, and give its JSON, its text or its error."""

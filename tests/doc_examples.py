@@ -44,8 +44,8 @@ def check_without_running(words):
         assert words[0].endswith("python") and (ROOT / words[1]).is_file()
 
 
-def run_page(page, fl_naf, wanted):
-    names, printed = {"__name__": "__main__"}, ""
+def run_page(page, fl_naf, wanted, **given):
+    names, printed = {"__name__": "__main__", **given}, ""
     for mark, language, block in blocks(page):
         if language == "python" and mark == wanted:
             exec(compile(block, str(page), "exec"), names)

@@ -1,13 +1,14 @@
 """The one `fl-naf compare` run that experiments 1 to 3 read, and how they print."""
 
 import argparse
-import json
 import math
 import subprocess
 import sys
 from pathlib import Path
 
 from fl_naf.report import read_rows
+from fl_naf.report.findings import read_results
+from fl_naf.runs import Run
 
 
 def finished_run(description, figure_name):
@@ -24,7 +25,7 @@ def finished_run(description, figure_name):
         sys.exit(status)
     figure = options.figure or options.out / "figures" / figure_name
     figure.parent.mkdir(parents=True, exist_ok=True)
-    results = json.loads((options.out / "results.json").read_bytes())
+    results = read_results(Run.open(options.out))  # With repeats, their means.
     return read_rows(options.out / "table.json"), results, figure
 
 

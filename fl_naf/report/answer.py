@@ -92,9 +92,8 @@ def phrase(choice: Choice) -> str:
 
 
 def _cost(findings: Findings, best: Choice) -> Iterator[str]:
-    subject = "The public model's loss" if best.row.method == "public" else "Its loss"
     figures = (
-        f"{subject} is {fixed(best.loss)} nats, and it samples the true next token "
+        f"The loss of {phrase(best)} is {fixed(best.loss)} nats, and it samples the true next token "
         f"{percent(best.sampled_accuracy)} of the time"
     )
     plain = next((row for row in findings.rows if row.method == "unprotected"), None)

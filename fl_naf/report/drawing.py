@@ -64,11 +64,15 @@ def picture(draw: Callable[[Figure], None]) -> Picture:
     with style.context(["default", _STYLE]):
         figure = Figure(figsize=(4.5, 3.9), layout="constrained")
         draw(figure)
-        png, svg, pdf = io.BytesIO(), io.BytesIO(), io.BytesIO()
-        figure.savefig(png, format="png", dpi=180, metadata={"Software": None})
-        figure.set_layout_engine("none")
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None})
+        return _rendered(figure)
+
+
+def _rendered(figure: Figure) -> Picture:
+    png, svg, pdf = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=180, metadata={"Software": None})
+    figure.set_layout_engine("none")
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None})
     return Picture(png.getvalue(), svg.getvalue(), pdf.getvalue())
 
 

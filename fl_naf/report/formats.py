@@ -80,9 +80,9 @@ def render(
     >>> print(render([Row("mine", "unprotected", loss=4.1, accuracy=0.2)], brief=True))
     Guarantee and utility (k in nats, rounded up)
     <BLANKLINE>
-    model   loss  top-1 acc., %
-    -----  -----  -------------
-    mine   4.100          20.00
+    model   loss  top-1 acc. %
+    -----  -----  ------------
+    mine   4.100         20.00
     <BLANKLINE>
     """
     check_format(format)

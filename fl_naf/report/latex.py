@@ -10,10 +10,12 @@ from fl_naf.report.wording import printable
 
 # LaTeX makes \@nodocument \relax at \begin{document}, so these lines do nothing in a paper.
 _BEGIN = r"""% Compile this file, or input it in a paper. It needs \usepackage{booktabs},
-% and fontenc for any letters that LaTeX's default lacks.
+% and fontenc for any letters that LaTeX's default lacks. With graphicx, a wide table is shrunk.
 \expandafter\ifx\csname @nodocument\endcsname\relax \def\flnafend{}\else
-\documentclass{article}\usepackage{booktabs}\pagestyle{empty}
+\documentclass{article}\usepackage{booktabs,graphicx}\pagestyle{empty}
 \def\flnafend{\end{document}}\begin{document}\fi
+\def\flnaffit#1{\sbox0{#1}\ifdim\wd0>\linewidth\ifdefined\resizebox
+\sbox0{\resizebox{\linewidth}{!}{#1}}\fi\fi\makebox[\linewidth]{\usebox0}}
 """
 _MOST_ROWS = 36  # A float cannot break across pages.
 
@@ -31,7 +33,7 @@ def latex_document(tables: Sequence[Table]) -> str:
 def _float(table: Table, start: int) -> list[str]:
     left, body = table.text_columns, table.body[start : start + _MOST_ROWS]
     width = sum(max(map(len, column)) + 2 for column in zip(table.header, *body, strict=True))
-    size, gap = ("scriptsize", 2.5) if width > 85 else ("footnotesize", 4)
+    size, gap = ("scriptsize", 3.5) if width > 85 else ("footnotesize", 4)
     columns = ("l" * left).ljust(len(table.header), "r")
     label = rf"\label{{tab:fl-naf-{table.label}}}" * (not start)
     notes = table.notes if start + _MOST_ROWS >= len(table.body) else []
@@ -45,7 +47,7 @@ def _float(table: Table, start: int) -> list[str]:
         r"\begin{table}[!htbp]",
         rf"  \centering\{size}\setlength{{\tabcolsep}}{{{gap}pt}}",
         rf"  \caption{{{_escape(table.title + ', continued' * bool(start))}}}{label}\smallskip",
-        rf"  \makebox[\linewidth]{{\begin{{tabular}}{{{columns}}}",
+        rf"  \flnaffit{{\begin{{tabular}}{{{columns}}}",
         r"    \toprule",
         line(table.header),
         r"    \midrule",

@@ -34,9 +34,9 @@ def main_table(
         "ε": _epsilon,
         "k": lambda row: _k(row, marks.get(meanings[row.name])),
         "loss": lambda row: _plus_minus(row, "loss", 1, 3),
-        "gap won, %": lambda row: _plus_minus(row, "gap_share", 100, 0),
-        "sampled acc., %": lambda row: _plus_minus(row, "sampled_accuracy", 100, 2),
-        "top-1 acc., %": lambda row: _plus_minus(row, "accuracy", 100, 2),
+        "gap won %": lambda row: _plus_minus(row, "gap_share", 100, 1),
+        "sampled acc. %": lambda row: _plus_minus(row, "sampled_accuracy", 100, 2),
+        "top-1 acc. %": lambda row: _plus_minus(row, "accuracy", 100, 2),
         "rank": lambda row: row.against_best,
     }
     columns = {heading: list(map(cell, shown)) for heading, cell in (names | figures).items()}
@@ -115,6 +115,8 @@ def _notes(rows: Sequence[Row]) -> list[str]:
         words.append("The span bound limits each passage's probability, which is not k-NAF.")
     if groups := distinct(f"{row.group:,}" for row in rows if (row.group or 1) > 1):
         words.append(f"DP rows are for a work in {' or '.join(groups)} units, the others for one.")
+    elif any(row.k_max for row in rows):
+        words.append("k is for a work that one unit holds.")
     if any(row.against_best for row in rows):
         words.append(
             "Rank: by loss, within a method; unclear if no difference from the best is shown."

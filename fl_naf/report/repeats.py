@@ -47,6 +47,10 @@ def pooled_sample(each: Sequence[Results]) -> dict[str, Any]:
             first: {second: gap for second in others if (gap := _gap(each, first, second, measure))}
             for first, others in each[0].get(f"{measure}_gaps", {}).items()
         }
+    pooled["kappa_reversals"] = [
+        {key: float(np.mean([pair[key] for pair in pairs])) for key in pairs[0]}
+        for pairs in zip(*(one.get("kappa_reversals", ()) for one in each), strict=True)
+    ]
     shares = {name: _share(each, name) for name in pooled["scores"]}
     return pooled | {"gap_share_intervals": {name: ends for name, ends in shares.items() if ends}}
 

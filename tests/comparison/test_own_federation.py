@@ -128,7 +128,7 @@ def test_the_quickstart_reaches_the_table_in_ten_changed_lines(tmp_path, monkeyp
     before, after = ((folder / f"{n}_server.py").read_text().splitlines() for n in ("fedavg", "dp"))
     changed = [line for line in difflib.ndiff(before, after) if re.match(r"[+-] +\S", line)]
     assert len(changed) <= 10
-    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/start-deployment.md").read_text("utf-8")
     assert all(line[0] + line[2:] in manual for line in changed)
 
     monkeypatch.syspath_prepend(folder)

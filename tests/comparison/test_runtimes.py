@@ -12,7 +12,7 @@ import psutil
 import pytest
 from toy_authors import records, weights
 
-from fl_naf.comparison import train
+from fl_naf.comparison import sweep, train
 from fl_naf.data import prepare
 from fl_naf.strategies import read_ledgers
 
@@ -60,6 +60,19 @@ def test_one_seed_gives_one_model_on_one_worker_and_on_two(runtime, corpus, tmp_
     train(corpus, tmp_path / "two", workers=2, runtime=runtime, **settings)
     assert_same(weights(tmp_path / "one"), weights(tmp_path / "two"), 1e-5)
     assert not [child for child in psutil.Process().children(True) if "ray" in child.name()]
+
+
+@pytest.mark.slow
+def test_a_sweep_on_ray_gives_the_local_rows_and_calls_back(tmp_path):
+    corpus, found = prepare(records(500), tmp_path / "corpus"), {}
+    given = {"rounds": 2, "cohort": 40, "epsilon": 8, "methods": "dp", "seed": 5, "repeats": 2}
+    for runtime in ("local", "flower"):
+        points, varied = [], ("dp.clip_norm", [0.1, 1])
+        out = tmp_path / runtime
+        rows = sweep(corpus, out, *varied, given, runtime=runtime, callback=points.append)
+        found[runtime] = [row.loss for row in rows], {(p.model, p.repeat, p.round) for p in points}
+    assert found["flower"][0] == pytest.approx(found["local"][0], abs=1e-4)
+    assert found["flower"][1] == found["local"][1] > {("dp-eps8 clip_norm=1", 2, 2)}
 
 
 def test_a_failure_on_ray_is_raised_and_not_taken_for_success(corpus, tmp_path):

@@ -25,6 +25,8 @@ from fl_naf.report.findings import Findings, read_results
 from fl_naf.report.page import render_page
 from fl_naf.report.wording import nats, percent
 
+pytestmark = pytest.mark.pictures
+
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
