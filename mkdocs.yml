@@ -8,7 +8,7 @@ theme:
   features: [navigation.sections, content.code.copy]
 
 nav:
-  - index.md
+  - Overview: index.md
   - Start:
       - start-simulation.md
       - start-deployment.md

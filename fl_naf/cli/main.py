@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 import typer.core
+from typer.utils import get_params_from_function
 
 from fl_naf import __version__
 from fl_naf.cli.audit.canary import canary
@@ -36,6 +37,14 @@ app = typer.Typer(
 
 
 class _Command(typer.core.TyperCommand):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """Put back the help of each argument, which Click 8.5 takes from Typer 0.20."""
+        super().__init__(*arguments, **options)
+        declared = get_params_from_function(options["callback"])
+        for parameter in self.params:
+            if isinstance(parameter, typer.core.TyperArgument):
+                parameter.help = declared[str(parameter.name)].default.help
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Warn of an option that is given twice, as only its last value counts."""
         *_, order = self.make_parser(ctx).parse_args(list(args))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fl_naf import progress
-from fl_naf.runs.folder import Run, TrainedModel
+from fl_naf.runs.folder import Run, TrainedModel, stored_curves
 from fl_naf.training.store import Store
 
 
@@ -33,7 +33,7 @@ def _is_begun(repeat: Run) -> bool:
 
 
 def _stays_in(repeat: Run, model: TrainedModel) -> bool:
-    if model.name in repeat.stored_curves() or repeat.paths.model(model.name).exists():
+    if model.name in stored_curves(repeat) or repeat.paths.model(model.name).exists():
         return True
     checkpoint = Store(repeat.paths.training).load_checkpoint(model.name)
     return bool(checkpoint and checkpoint[1]["completed"])

@@ -23,12 +23,12 @@ from fl_naf.comparison import dp_steps
 from fl_naf.comparison.planning import stored_seed
 from fl_naf.comparison.public_text import PublicText
 from fl_naf.comparison.warm_start import train_pooled
-from fl_naf.comparison.watching import Callback, CurvePoint
+from fl_naf.comparison.watching import Callback, curve_point
 from fl_naf.data import Corpus
 from fl_naf.errors import InputError
 from fl_naf.files import read_arrays, write_json
 from fl_naf.models import Family
-from fl_naf.runs.folder import FORMAT, Run, TrainedModel
+from fl_naf.runs.folder import FORMAT, Run, TrainedModel, stored_curves
 from fl_naf.runs.settings import ModelSettings, Settings
 from fl_naf.runs.trial import Trial, has_stand_ins
 from fl_naf.strategies import DPFedAvg, Parallel, Roster, SafeModels, UnitFedAvg
@@ -79,7 +79,7 @@ def train_models(runs: Sequence[Run], grid: Grid, callback: Callback | None = No
 
 
 def _unfinished(runs: Sequence[Run]) -> Jobs:
-    jobs, listed, paths = Jobs(), runs[0].stored_curves(), runs[0].paths
+    jobs, listed, paths = Jobs(), stored_curves(runs[0]), runs[0].paths
     for run in runs:
         for model in run.models:
             if model.name in listed and paths.model(model.name).exists():
@@ -97,7 +97,7 @@ def _unfinished(runs: Sequence[Run]) -> Jobs:
 
 
 def _train_repeat(run: Run, jobs: Jobs, grid: Grid, text: PublicText, callback: Callback) -> None:
-    curves: dict[str, Any] = run.stored_curves()
+    curves: dict[str, Any] = stored_curves(run)
     if public := jobs.pop("public", None):
         curves["public"] = _warm_start(*public, grid, text, callback)
     if jobs:
@@ -109,7 +109,7 @@ def _train_repeat(run: Run, jobs: Jobs, grid: Grid, text: PublicText, callback: 
     for own, model in jobs.values():
         if model.plan and own.config.dp.shorten and (kept := dp_steps.shorten(own, text, model)):
             curves[model.name][model.rounds] = kept
-            callback(CurvePoint.of(own, model, model.rounds, kept))
+            callback(curve_point(own, model, model.rounds, kept))
     write_json(run.paths.curves, {"format": FORMAT, "curves": curves})
 
 
@@ -132,7 +132,7 @@ def _warm_start(
     if table.algorithm == "pooled":
         best = train_pooled(
             *(_initial(run), text, table, usable_device(run.config.device), run.number - 1),
-            lambda step, metrics: callback(CurvePoint.of(run, model, step, metrics)),
+            lambda step, metrics: callback(curve_point(run, model, step, metrics)),
         )
         arrays, rounds, curve = best.arrays, best.steps, best.curve
     else:
@@ -162,7 +162,7 @@ def _federate(
         every = max(model.rounds // _CURVE_POINTS, 1)
         due = server_round % every == 0 or server_round == model.rounds
         metrics = text.score(wire.arrays_of(arrays)) if due else None
-        callback(CurvePoint.of(run, model, server_round, metrics))
+        callback(curve_point(run, model, server_round, metrics))
         return MetricRecord(dict(metrics)) if metrics else None
 
     strategies = {_strategy_name(m): _strategy(run, m, text) for run, m in jobs.values()}

@@ -49,15 +49,15 @@ class CurvePoint:
     accuracy: float | None = None
     epsilon: float | None = None
 
-    @classmethod
-    def of(
-        cls, run: Run, model: TrainedModel, done: int, metrics: Mapping[str, float] | None
-    ) -> "CurvePoint":
-        """That of `model` after `done` rounds."""
-        spent = model.plan.epsilon_after(done) if model.plan and not has_stand_ins(run) else None
-        loss, accuracy = (metrics["loss"], metrics["accuracy"]) if metrics else (None, None)
-        name = run.shown_name(model.name) if isinstance(run, Trial) else model.name
-        return cls(name, run.number, done, model.rounds, loss, accuracy, spent)
+
+def curve_point(
+    run: Run, model: TrainedModel, done: int, metrics: Mapping[str, float] | None
+) -> CurvePoint:
+    """Where `model` stands after `done` rounds."""
+    spent = model.plan.epsilon_after(done) if model.plan and not has_stand_ins(run) else None
+    loss, accuracy = (metrics["loss"], metrics["accuracy"]) if metrics else (None, None)
+    name = run.shown_name(model.name) if isinstance(run, Trial) else model.name
+    return CurvePoint(name, run.number, done, model.rounds, loss, accuracy, spent)
 
 
 Callback = Callable[[CurvePoint], object]
@@ -96,7 +96,7 @@ def watching(
 
 def _finished(runs: Sequence[Run]) -> list[CurvePoint]:
     points = (
-        CurvePoint.of(repeat, model, done, metrics)
+        curve_point(repeat, model, done, metrics)
         for run in runs
         for repeat in run.repeats()
         for model in run.models

@@ -93,8 +93,8 @@ def phrase(choice: Choice) -> str:
 
 def _cost(findings: Findings, best: Choice) -> Iterator[str]:
     figures = (
-        f"The loss of {phrase(best)} is {fixed(best.loss)} nats, and it samples the true next token "
-        f"{percent(best.sampled_accuracy)} of the time"
+        f"The loss of {phrase(best)} is {fixed(best.loss)} nats, and it samples the true next "
+        f"token {percent(best.sampled_accuracy)} of the time"
     )
     plain = next((row for row in findings.rows if row.method == "unprotected"), None)
     if plain is None:

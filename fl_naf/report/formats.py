@@ -78,7 +78,7 @@ def render(
     Examples
     --------
     >>> print(render([Row("mine", "unprotected", loss=4.1, accuracy=0.2)], brief=True))
-    Guarantee and utility (k in nats, rounded up)
+    Guarantee and utility
     <BLANKLINE>
     model   loss  top-1 acc. %
     -----  -----  ------------

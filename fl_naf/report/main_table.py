@@ -45,7 +45,9 @@ def main_table(
     notes = [f"{mark} {text}" for text, mark in marks.items()] + _notes(shown)
     if minor:
         notes.append(f"Left out: {_minor_names(minor, label)}.")
-    title = f"Guarantee and utility (k in {k_in}, rounded up)"
+    stand_ins = any(row.simulated_epsilon is not None for row in rows)
+    title = "Utility on stand-ins" if stand_ins else "Guarantee and utility"
+    title += f" (k in {k_in}, rounded up)" * ("k" in columns)
     return Table(title, list(columns), body, notes, "main", len(columns.keys() & names.keys()))
 
 
@@ -119,7 +121,8 @@ def _notes(rows: Sequence[Row]) -> list[str]:
         words.append("k is for a work that one unit holds.")
     if any(row.against_best for row in rows):
         words.append(
-            "Rank: by loss, within a method; unclear if no difference from the best is shown."
+            "Rank: within a method, by the interval of each difference from the least loss, which "
+            "can be far shorter than either ±."
         )
     notes += [" ".join(words)] * bool(words)
     return notes + total_notes(rows) + _caveats(rows)

@@ -174,13 +174,8 @@ class Run:
 
     def curve(self, name: str) -> dict[int, dict[str, float]]:
         """The model's `loss` and `accuracy` on held-back public units, by round."""
-        points = self.stored_curves().get(name, {})
+        points = stored_curves(self).get(name, {})
         return {int(server_round): metrics for server_round, metrics in points.items()}
-
-    def stored_curves(self) -> dict[str, dict[str, Any]]:
-        """What `curves.json` holds. A model is listed there once nothing more is done to it."""
-        file = self.paths.curves
-        return read_json(file, FORMAT)["curves"] if file.exists() else {}
 
     def corpus(self) -> Corpus:
         """The corpus that the run was trained on. Needs `private/`."""
@@ -210,3 +205,9 @@ class Run:
 
         arrays, _ = read_arrays(self.model_file(name), FORMAT)
         return {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+
+def stored_curves(run: Run) -> dict[str, dict[str, Any]]:
+    """What `curves.json` holds. A model is listed there once nothing more is done to it."""
+    file = run.paths.curves
+    return read_json(file, FORMAT)["curves"] if file.exists() else {}

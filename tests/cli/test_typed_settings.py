@@ -82,3 +82,7 @@ def test_the_values_of_a_sweep(texts, values):
 def test_an_option_given_twice_is_not_dropped_in_silence(fl_naf):
     with pytest.warns(UserWarning, match="--given-epsilon is given 2 times"):
         assert "given-eps8" in fl_naf("table --given-epsilon 2 --given-epsilon 8")
+
+
+def test_help_says_what_an_argument_is(fl_naf):
+    assert "Several go side by side" in " ".join(fl_naf("report --help").split())
