@@ -17,6 +17,7 @@ PRESCRIBING = {
 }
 SEQUENCE = tuple(f"sequence-{name}" for name in (*COMBINING[:2], *FILTERING))
 METHODS = ("plain", *COMBINING, *FILTERING, *PRESCRIBING, *SEQUENCE)
+"""The names that a `Method` may have."""
 _LIMITS = ("k_max", "k_token", "excess", "k_kl")
 
 

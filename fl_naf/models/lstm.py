@@ -22,6 +22,7 @@ PRESETS = {
     "small": Preset(words=4000, embedding=64, hidden=192),
     "lstm-4m": Preset(words=10_000, embedding=96, hidden=670),
 }
+"""The built-in LSTMs' sizes, by name."""
 
 
 class WordLSTM(nn.Module):
