@@ -25,8 +25,9 @@ from fl_naf.runs.sweep import FORMAT, Point, Sweep, value_text
 
 _ROUGH_COHORT = 10
 _STAND_INS = (
-    "Trained and scored on stand-ins from the public units, so no row is a guarantee, and no loss "
-    "is that of a full run. A DP row has the noise that its ε would put on the mean update."
+    "Trained and scored on stand-ins from the public units, so no row is a guarantee. They rank "
+    "values: no loss is that of a full run, and DP may win far more of the gap here. A DP row has "
+    "the noise that its ε would put on the mean update."
 )
 
 

@@ -235,6 +235,7 @@ def test_check_does_not_pass_a_row_that_opacus_cannot_price(table):
         ("--run no-such-folder", "table.json"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* is given 2 times")  # The bad value follows a good one.
 def test_bad_input_gets_status_2_and_is_named(table, arguments, named):
     status, out, err = table(arguments)
     assert (status, out) == (2, "")

@@ -16,6 +16,7 @@ from fl_naf.data import prepare
 from fl_naf.data.stand_ins import StandIns
 from fl_naf.files import read_arrays
 from fl_naf.report import read_rows
+from fl_naf.report.sweep import cost
 from fl_naf.runs.sweep import Sweep
 from fl_naf.units import split_of
 
@@ -82,6 +83,7 @@ def test_a_stand_in_has_the_real_noise_on_its_mean_update(dp, corpus, tmp_path):
     assert stand_in.plan.sampling_rate == pytest.approx(real.plan.sampling_rate, rel=rounding)
     assert (stand_in.rounds, stand_in.server_lr) == (real.rounds, real.server_lr)
     assert [*rows] == ["public", "2/dp-eps2", "8/dp-eps8"]
+    assert ("a rough guide" in cost(Sweep.open(tmp_path / "sweep"))) == (dp["cohort"] == 100)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,8 @@ def test_a_protected_sweep_says_what_all_its_models_spend(corpus, tmp_path, fl_n
     assert (
         f"6 DP models on the protected units, and SPENDS ε = {np.ceil(100 * total) / 100}" in said
     )
-    assert "get no protection" in said
+    assert "get no protection" in said and "seed" not in said
+    assert "if its seed is secret" in cost(replace(Sweep.open(tmp_path), seeded=True))
     shutil.rmtree(tmp_path / "private")
     assert " ".join(fl_naf(f"report {tmp_path}").split()) == said
     assert "SPENDS" in html.parse(tmp_path / "report.html").getroot().text_content()

@@ -82,6 +82,19 @@ def test_a_stored_run_gives_its_table_again(tmp_path):
         assert now.k_max == pytest.approx(before.k_max, rel=1e-3)
 
 
+def test_a_stored_sweep_gives_its_table_again(tmp_path, fl_naf):
+    folder = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
+    stored = read_rows(folder / "table.json")
+    (folder / "table.json").unlink()
+    assert "4 DP models on the protected units" in " ".join(fl_naf(f"report {folder}").split())
+    for before, now in zip(stored, read_rows(folder / "table.json"), strict=True):
+        assert (now.name, now.value, now.repeats) == (before.name, before.value, 2)
+        assert (now.loss, now.loss_low) == pytest.approx((before.loss, before.loss_low))
+        if before.method == "dp-fedavg":
+            assert now.k_max == pytest.approx(before.k_max, rel=1e-3)
+            assert now.total_epsilon == pytest.approx(before.total_epsilon, rel=1e-3)
+
+
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 2}')
     with pytest.raises(InputError, match="Upgrade"):

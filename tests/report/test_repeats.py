@@ -129,6 +129,16 @@ def test_every_output_says_what_all_the_repeats_spend(runs, fl_naf):
         assert re.search(rf"Releasing all 6,.*{math.ceil(total * 10) / 10}", " ".join(text.split()))
 
 
+@pytest.mark.filterwarnings("ignore:.* has no run.json")
+def test_a_table_without_its_plans_keeps_its_total_but_joins_no_other(runs, tmp_path, fl_naf):
+    shutil.copy(runs[0].path / "table.json", tmp_path)
+    alone = json.loads(fl_naf(f"table --run {tmp_path} --format json"))["rows"][-1]
+    assert alone["total_epsilon"] == pytest.approx(epsilon_of(runs[0], *[4.5, 1.35] * 3), rel=1e-3)
+    with pytest.warns(UserWarning, match="a total needs every run.json"):
+        both = json.loads(fl_naf(f"table --run {tmp_path} --run {runs[1].path} --format json"))
+    assert {row["total_epsilon"] for row in both["rows"]} == {None}
+
+
 def test_runs_stand_side_by_side_and_add_up(runs, tmp_path, fl_naf):
     thrice, once = (run.path for run in runs)
     said = " ".join(fl_naf(f"report {thrice} {once} --out {tmp_path}").split())
@@ -245,4 +255,6 @@ def test_a_sweep_ranks_its_values_and_draws_them(tmp_path):
     assert "0.1 had the least loss, 4.000. It cannot be told apart from 1." in close.verdict()[0]
     assert "an end of the range" in findings(4.0, 4.2, 4.1).verdict()[0]
     assert "an end of the range" not in findings(4.1, 4.2, 4.0).verdict()[0]
+    weaker = replace(findings(4.2, 4.0, 4.1), sweep=replace(sweep, setting="epsilon")).verdict()[0]
+    assert "a weaker guarantee" in weaker and "try beyond" not in weaker
     assert draw_sweep(close)["loss-against-setting"].pdf.startswith(b"%PDF")
