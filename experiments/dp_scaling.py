@@ -49,7 +49,7 @@ class Part(Corpus):
         return np.array([counts[unit] for unit in self.units(split)], int)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PartRun(Run):
     part: Part
 
